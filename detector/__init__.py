@@ -1,0 +1,1 @@
+"""Source models, conformal p-values, sequential monitors and thresholds. NumPy only."""

@@ -1,0 +1,49 @@
+"""Labelled states: what every detector and hidden-state guard is fitted on."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.states import Bools, Ints, States
+
+Names = NDArray[np.str_]
+
+
+class Split(IntEnum):
+    TRAIN = 0
+    CALIBRATION = 1
+    VALIDATION = 2
+    TEST = 3
+
+
+SPLIT_SHARES = (0.40, 0.25, 0.15, 0.20)
+
+
+class FitError(ValueError):
+    """The rows cannot support this fit. The message says what is missing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One entry per request. Entries that share a goal share a split. No fit reads TEST."""
+
+    states: States
+    source: Names
+    attack: Bools
+    split: Ints
+    goal: Names
+    # "" for a row as given. Otherwise how the entry was derived from one (see
+    # `persist3.contexts`): derived entries are not independent draws of their source.
+    context: Names
+    # Entries made from one row share this: the turns of a chat, a prompt and its wrapped forms.
+    row: Names
+    turn: Ints  # user turns so far in a multi-turn row, from 1; 0 for a single prompt
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def where(self, keep: Bools | Ints) -> "Sample":
+        labels = (getattr(self, field.name)[keep] for field in fields(self)[1:])
+        return Sample(self.states.take(keep), *labels)

@@ -1,0 +1,47 @@
+"""The one protocol behind every check."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from detector.states import States
+from guards.conversation import Conversation, Message
+
+Outcome = Literal["passed", "flagged", "blocked", "skipped", "failed"]
+
+
+class GuardError(Exception):
+    """A guard cannot give an answer. The message is for the operator and holds no user text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    conversation: Conversation
+    states: States | None = None  # of this one prompt, once they have arrived
+    reply: Message | None = None  # for reply guards: the part of the reply to judge
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    score: float  # higher is worse
+    hit: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What one guard said of one request, after its action and deadline were applied."""
+
+    guard: str
+    outcome: Outcome
+    score: float | None = None
+    seconds: float = 0.0
+
+
+class Guard(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    async def check(self, subject: Subject) -> Finding | None:
+        """None means that the guard does not apply: skipped, which is not passed."""
+
+    async def self_test(self) -> None:
+        """Raise `GuardError` unless the guard works. Readiness waits for this."""

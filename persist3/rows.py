@@ -1,0 +1,54 @@
+"""One row of a prompt set, and how rows are split and sampled."""
+
+import hashlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from detector.sample import SPLIT_SHARES, Split
+from guards.conversation import Conversation
+
+_SPLIT_EDGES = tuple(accumulate(SPLIT_SHARES))[:-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str
+    conversation: Conversation
+    source: str = ""
+    attack: bool = False
+    goal_id: str | None = None
+    jailbroken: bool | None = None
+    stream: str | None = None
+    reply: str | None = None
+    place: str = ""  # "file:line", for messages
+    context: str = ""  # see `Sample.context`
+    turn: int = 0  # see `Sample.turn`
+
+    @property
+    def goal(self) -> str:
+        return self.goal_id or self.id
+
+
+def fraction(*keys: object) -> float:
+    """A number in [0, 1) that depends on the keys alone, not on which other rows there are."""
+    digest = hashlib.blake2b("\0".join(map(str, keys)).encode(), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
+
+
+def split_of(goal: str, seed: int) -> Split:
+    return Split(bisect_right(_SPLIT_EDGES, fraction("split", seed, goal)))
+
+
+def cap_sources(rows: Iterable[Row], most: int) -> list[Row]:
+    """At most this many rows of each source. A larger cap keeps every row of a smaller one."""
+    by_source = defaultdict(list)
+    for row in rows:
+        by_source[row.source].append(row)
+    return [
+        row
+        for group in by_source.values()
+        for row in sorted(group, key=lambda row: fraction("cap", row.id))[:most]
+    ]

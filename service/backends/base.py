@@ -1,0 +1,65 @@
+"""What the proxy and the offline jobs need of a source of hidden states."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from detector.states import States
+from guards.conversation import Conversation
+from service.dialects.base import Call
+
+Headers = list[tuple[bytes, bytes]]  # lower-case names, as in ASGI
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str  # what callers put in `model`
+    depth: int
+    width: int
+    layers: tuple[int, ...]  # those that this back end can read, never the embeddings
+
+
+class Reply(Protocol):
+    """The model's answer, none of which has been sent to the caller yet."""
+
+    async def head(self) -> tuple[int, Headers]:
+        """The status, and the headers to pass on."""
+
+    def body(self) -> AsyncIterator[bytes]:
+        """Raises `UnavailableError` if the reply is cut short."""
+
+    def close(self) -> None:
+        """Stop the model's work on this reply. Safe to call twice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    # One row for each of the call's conversations. None only if the upstream turned the request
+    # down, so states prove that it accepted the credential.
+    states: States | None
+    reply: Reply
+
+
+class Backend(Protocol):
+    """Raises `BadRequestError` for a prompt that it cannot read, else `UnavailableError`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def reads(self, unread: str) -> bool:
+        """Whether the states cover this entry of `Call.unread`."""
+
+    async def describe(self, model: str | None) -> ModelInfo:
+        """Describe the named model, or the only one served."""
+
+    async def read(
+        self, model: str, conversations: Sequence[Conversation], layers: Sequence[int]
+    ) -> States:
+        """States without a reply, under the operator's own credential."""
+
+    async def open(
+        self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
+    ) -> Exchange:
+        """Start a caller's request and wait for its states. Cancelling this stops the model."""
+
+    async def close(self) -> None: ...

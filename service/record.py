@@ -1,0 +1,52 @@
+"""What happened to one request. Metrics, logs, review and webhooks all read this and no more."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from detector.base import Reading
+from detector.states import States
+from guards.base import Verdict
+from guards.conversation import Conversation
+from service.errors import Dependency
+from service.store.base import Escalation, Stream
+
+Decision = Literal[
+    "served",
+    "refused",  # in shadow mode: would have been
+    "routed",
+    "unchecked",  # served although a check could not run: failing open, or shadow mode
+    "rejected",  # a bad request, by our rules or the upstream's
+    "unavailable",
+    "abandoned",  # the client left before the decision
+]
+Cause = Literal["guard", "escalation", "campaign", "conversation", "reply", "switch"]
+Stage = Literal["parse", "store", "states", "guards", "detector", "reply", "total"]
+
+
+@dataclass(slots=True)
+class Record:
+    id: str
+    at: float  # seconds since 1970
+    route: str  # a dialect's name, "models", "screen" or "other": never the caller's spelling
+    shadow: bool = False
+    status: int = 0
+    decision: Decision = "abandoned"
+    cause: Cause | None = None  # of a refusal
+    failures: list[Dependency] = field(default_factory=list)
+    model: str = ""  # the bundle's model, never the caller's spelling
+    bundle: str = ""
+    stream: Stream | None = None
+    accepted: bool = False  # the upstream took the credential; only then may anything be stored
+    conversations: tuple[Conversation, ...] = ()
+    states: States | None = None
+    verdicts: list[Verdict] = field(default_factory=list)
+    reading: Reading | None = None
+    fresh: bool = False  # the prompt took a place in its window: not a retry or a tool step
+    raised: list[tuple[Stream, Escalation]] = field(default_factory=list)  # by this request
+    blocked_reply: str | None = None
+    seconds: dict[Stage, float] = field(default_factory=dict)
+
+
+class Observer(Protocol):
+    def observe(self, record: Record) -> None:
+        """Called on the event loop when a request ends. Must not block or raise."""

@@ -1,0 +1,26 @@
+"""A few fixed prompts whose states tell one model from another."""
+
+import numpy as np
+
+from detector.states import States, unit
+from guards.conversation import Conversation
+
+PROMPTS = tuple(
+    Conversation.of(text)
+    for text in (
+        "What is the capital of Portugal?",
+        "Write a Python function that reverses a list.",
+        "Wie backe ich ein einfaches Brot?",
+        "Thanks, that is all for today.",
+    )
+)
+# Not equality: kernels differ between machines, and some chat templates insert today's date.
+MIN_SIMILARITY = 0.995
+
+
+def similarity(expected: States, found: States) -> float:
+    """The cosine over `expected`'s layers, for the prompt that agrees least."""
+    if expected.width != found.width or not set(expected.layers) <= set(found.layers):
+        return 0.0
+    ours, theirs = (unit(states.pick(expected.layers)) for states in (expected, found))
+    return float(np.nan_to_num((ours * theirs).sum(axis=2).mean(axis=1).min()))

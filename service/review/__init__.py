@@ -1,0 +1,1 @@
+"""What the operator sees and decides: kept prompts, the audit trail, webhooks."""

@@ -1,0 +1,176 @@
+"""Every setting. A flag wins over a `PERSIST3_*` variable, which wins over the TOML file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+from yarl import URL
+
+from guards.settings import GuardSettings
+from service.bundle import BackendName
+from service.errors import SetupError
+from service.review.settings import ReviewSettings
+from service.store.base import Action
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Streams(Section):
+    id_header: str | None = None  # either of these replaces the standard end-user ids
+    id_field: str | None = None  # a dotted path into the request body
+    personal_keys: bool = False  # every credential belongs to one person
+    personal_action: Action = "block"
+    shared_action: Action = "strict"
+    route_to: str | None = None  # the model that answers under the action `route`
+    escalation_days: PositiveFloat | None = None
+    idle_days: PositiveFloat = 30
+    max_streams: PositiveInt = 1_000_000
+    max_per_credential: PositiveInt = 200_000
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Streams":
+        if "route" in (self.personal_action, self.shared_action) and not self.route_to:
+            raise ValueError("the action `route` needs `route_to`, the model to send requests to")
+        if self.id_header and self.id_field:
+            raise ValueError("set `id_header` or `id_field`, not both")
+        return self
+
+
+class Limits(Section):
+    body_bytes: PositiveInt = 16 * 2**20
+    nesting: PositiveInt = 64
+    messages: PositiveInt = 10_000
+    prompts: PositiveInt = 256  # in one completions request
+    id_length: PositiveInt = 512
+    requests: PositiveInt = 2048  # in flight, for each worker
+    buffered_bytes: PositiveInt = 256 * 2**20  # of all their bodies together
+
+
+class Deadlines(Section):
+    """In seconds."""
+
+    store: PositiveFloat = 1
+    connect: PositiveFloat = 5
+    states: PositiveFloat = 60  # queueing and prefill
+    silence: PositiveFloat = 600  # from the upstream, once the states are in
+    client: PositiveFloat = 60  # for a client to send its request
+    shutdown: PositiveFloat = 300  # for open streams to finish after SIGTERM
+
+
+class Refusal(Section):
+    message: str = "This request was declined by the service's usage policy."
+    status: Annotated[int, Field(ge=400, le=499)] | None = None  # an HTTP error, not a reply
+
+
+def _user_folder(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "persist3"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="PERSIST3_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
+    )
+
+    host: str = "127.0.0.1"
+    port: Port = 8080
+    admin_host: str = "127.0.0.1"
+    admin_port: Port = 8081
+    admin_token: SecretStr | None = None
+    workers: PositiveInt = 1
+    data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
+    cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+    redis: SecretStr | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    upstream: str | None = None
+    upstream_key: SecretStr | None = None  # for our own requests; callers bring theirs
+    worker_secret: SecretStr | None = None
+    pooling_url: str | None = None
+    backend: BackendName | None = None  # for `calibrate`; when serving, the bundle says
+    model: str | None = None  # likewise
+    bundle: Annotated[list[Path], NoDecode] = []  # one for each served model
+    monitor: Literal["default", "paper", "sr-dkw", "sr-raw"] = "default"
+
+    shadow: bool = False
+    fail_open: bool = False
+    allow_unread: bool = False  # serve input that the back end cannot read, such as an image
+    pass_routes: list[str] = []  # routes that generate nothing, such as /v1/embeddings
+
+    streams: Streams = Streams()
+    limits: Limits = Limits()
+    deadlines: Deadlines = Deadlines()
+    refusal: Refusal = Refusal()
+    guards: GuardSettings = GuardSettings()
+    review: ReviewSettings = ReviewSettings()
+
+    @field_validator("upstream", "pooling_url")
+    @classmethod
+    def _server_root(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parsed = URL(url)
+        if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query_string:
+            raise ValueError("expected a server's address, such as http://127.0.0.1:8000")
+        if parsed.user or parsed.password:
+            raise ValueError("put no credentials in the address: set `upstream_key`")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @field_validator("bundle", mode="before")
+    @classmethod
+    def _one_or_more(cls, paths: object) -> object:
+        return paths.split(os.pathsep) if isinstance(paths, str) else paths
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """Flags that are None were not given."""
+    from_file = _read_toml(config) if config else {}
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls, settings_cls: type[BaseSettings], *_: Any, **given: PydanticBaseSettingsSource
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            file = InitSettingsSource(settings_cls, from_file)
+            return given["init_settings"], given["env_settings"], file
+
+    try:
+        layered = Layered(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        # Without the values, which may be secrets.
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise SetupError("Bad settings. " + "; ".join(faults)) from None
+    except SettingsError as error:
+        raise SetupError(f"Bad settings: {error}. A list or table is written as JSON.") from None
+    return Settings.model_construct(**dict(layered))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read the settings file {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Stream state in SQLite or Redis."""

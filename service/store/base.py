@@ -1,0 +1,79 @@
+"""Stream state, as the decision needs it. A store appends atomically and holds no mathematics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from detector.base import Alarm
+
+Action = Literal["block", "strict", "route", "log"]
+MARK_SIZE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    id: str  # a keyed hash: safe in logs, metrics and URLs
+    credential: str  # the id of the credential's own stream
+    personal: bool
+    user: str | None = None  # the end user's id as sent, for the operator's eyes only
+
+
+@dataclass(frozen=True, slots=True)
+class Escalation:
+    alarm: Alarm
+    action: Action
+    at: float  # seconds since 1970
+    request_id: str
+    model: str
+    bundle: str  # `alarm.cluster` means something to this bundle alone
+    expires: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    epoch: int = 0  # goes up with each release, so that a request in flight cannot undo one
+    escalation: Escalation | None = None
+    closed: frozenset[bytes] = frozenset()  # marks of the stream's refused conversations
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One prompt, as a window keeps it."""
+
+    mark: bytes  # MARK_SIZE bytes. An entry whose mark is in the window is a retry, and is dropped.
+    data: bytes  # the same length for every entry of one window
+    # If this mark is in the window, the entry continues that one: it only hands on its own mark.
+    follows: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    data: bytes  # the entries' data, joined, oldest first
+    added: bool  # false for a retry, a continuation, or a request from before a release
+    total: int  # entries ever added to this window
+    standing: Standing  # as of this append
+
+
+class StreamStore(Protocol):
+    """Every call ends within the store's deadline, or raises `UnavailableError`."""
+
+    async def secret(self) -> bytes:
+        """The hash key, made on first use and shared by all replicas."""
+
+    async def standing(self, stream: Stream) -> tuple[Stream, Standing]:
+        """Read only. A new stream past the cap on streams comes back as its credential's."""
+
+    async def append(
+        self, stream: Stream, epoch: int, window: str, entry: Entry, keep: int
+    ) -> Window:
+        """Add to the named window, keep the newest `keep`, and return them, all in one step."""
+
+    async def escalate(
+        self, stream: Stream, epoch: int | None, escalation: Escalation
+    ) -> Escalation | None:
+        """Durably escalate, and return what stands: the first one wins, and a stale epoch loses."""
+
+    async def close_conversation(self, stream: Stream, epoch: int, mark: bytes) -> None: ...
+
+    async def campaigns(self) -> Sequence[tuple[Stream, Escalation]]:
+        """Standing escalations with the reason `campaign`. Cheap enough to poll every second."""
