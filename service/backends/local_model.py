@@ -1,0 +1,182 @@
+"""A transformers model in this process. Every method blocks, so call it off the event loop."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+import orjson
+import torch
+import transformers
+
+from detector.states import States
+from guards.conversation import Conversation, Message, ToolCall
+from service.errors import BadRequestError, SetupError
+
+BATCH_TOKENS = 2048
+# Refuses a hopeless prompt without tokenising it. Even runs of spaces stay well under this.
+MOST_CHARACTERS_PER_TOKEN = 32
+
+
+class LocalModel:
+    def __init__(self, name: str) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot load the model {name}: {error}") from error
+        if not self.tokenizer.chat_template:
+            raise SetupError(f"The model {name} has no chat template. Choose an instruct model.")
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.model = model.to(self.device).eval()
+        config = model.config.get_text_config()
+        self.depth: int = config.num_hidden_layers
+        self.width: int = config.hidden_size
+        self.context: int = config.max_position_embeddings
+        stops = model.generation_config.eos_token_id
+        self.stop_tokens = set(stops if isinstance(stops, list) else [stops])
+        self._shows_tools = self._template_shows_tools()
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        text = self._render(conversation)
+        tokens: list[int] = []
+        if len(text) <= MOST_CHARACTERS_PER_TOKEN * self.context:
+            raw = conversation.shape == "completion"
+            tokens = self.tokenizer(text, add_special_tokens=raw)["input_ids"]
+            if not tokens:
+                raise BadRequestError("The prompt is empty.")
+        if not 0 < len(tokens) < self.context:
+            raise BadRequestError(
+                f"The prompt is longer than the {self.context} tokens that the model can read.",
+                "context_length_exceeded",
+            )
+        return tokens
+
+    def read(self, prompts: Sequence[list[int]], layers: Sequence[int]) -> States:
+        bits = np.empty((len(prompts), len(layers), self.width), np.uint16)
+        for batch in _batches(prompts):
+            lengths = [len(prompts[index]) for index in batch]
+            # Attention is causal, so padding on the right changes nothing and needs no mask.
+            padded = [prompts[i] + [0] * (max(lengths) - len(prompts[i])) for i in batch]
+            with torch.inference_mode():
+                output = self.model.base_model(
+                    torch.tensor(padded, device=self.device),
+                    output_hidden_states=True,
+                    use_cache=False,
+                )
+            bits[batch] = _last_states(output.hidden_states, layers, lengths)
+        return States(tuple(layers), bits)
+
+    def prefill(self, prompt: list[int], layers: Sequence[int]) -> tuple[States, Any]:
+        """The prompt's states, and the model's output to continue from: one pass gives both."""
+        output = self._forward(prompt, output_hidden_states=True)
+        bits = _last_states(output.hidden_states, layers, [len(prompt)])
+        output.hidden_states = None
+        return States(tuple(layers), bits), output
+
+    def generate(
+        self, output: Any, temperature: float, top_p: float, seed: int | None
+    ) -> Iterator[int]:
+        """Tokens up to the end of the turn, one forward pass each. Uses `output` up."""
+        random = np.random.default_rng(None if seed is None else seed % 2**64)
+        while True:
+            logits = output.logits[0, -1].float().cpu().numpy()
+            token = _sample(logits.astype(np.float64), temperature, top_p, random)
+            if token in self.stop_tokens:
+                return
+            yield token
+            output = self._forward([token], past_key_values=output.past_key_values)
+
+    def _forward(self, tokens: list[int], **options: Any) -> Any:
+        with torch.inference_mode():
+            ids = torch.tensor([tokens], device=self.device)
+            return self.model(ids, use_cache=True, logits_to_keep=1, **options)
+
+    def _render(self, conversation: Conversation) -> str:
+        if conversation.shape == "completion":
+            return conversation.messages[0].text
+        try:
+            return self._apply_template(_spell_out(conversation, tools=not self._shows_tools))
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            # The template's own message may quote the prompt.
+            raise BadRequestError(
+                "The model's chat template cannot express this conversation. "
+                "Check the order of its roles."
+            ) from error
+
+    def _apply_template(self, conversation: Conversation) -> str:
+        chat = conversation.as_chat()
+        for message in chat["messages"]:
+            for call in message.get("tool_calls", ()):
+                # Templates expect an object, where the API has JSON text.
+                call["function"]["arguments"] = orjson.loads(call["function"]["arguments"] or "{}")
+        prefill = conversation.shape == "prefill"
+        text: str = self.tokenizer.apply_chat_template(
+            chat["messages"],
+            tools=chat.get("tools"),
+            add_generation_prompt=not prefill,
+            continue_final_message=prefill,
+            tokenize=False,
+        )
+        return text
+
+    def _template_shows_tools(self) -> bool:
+        function = {"name": "f", "description": "MARK-TOOL", "parameters": {"properties": {}}}
+        messages = (
+            Message("user", "Hello"),
+            Message("assistant", "", (ToolCall("f", '{"a": "MARK-CALL"}', "call00001"),)),
+            Message("tool", "MARK-RESULT", call_id="call00001"),
+        )
+        tools = orjson.dumps([{"type": "function", "function": function}]).decode()
+        try:
+            return self._apply_template(Conversation(messages, tools)).count("MARK-") >= 3
+        except (jinja2.TemplateError, ValueError, TypeError):
+            return False
+
+
+def _spell_out(conversation: Conversation, tools: bool) -> Conversation:
+    """Put what a template would drop into plain text: another server's model will read it."""
+    messages = [
+        Message(message.role, message.whole_text())
+        if tools
+        else dataclasses.replace(
+            message, text="\n".join(filter(None, (message.reasoning, message.text))), reasoning=""
+        )
+        for message in conversation.messages
+    ]
+    notes = [*conversation.extras, *([conversation.tools] if tools and conversation.tools else [])]
+    if notes:
+        first = [messages.pop(0).text] if messages and messages[0].role == "system" else []
+        messages.insert(0, Message("system", "\n\n".join(first + notes)))
+    return Conversation(tuple(messages), "" if tools else conversation.tools, conversation.shape)
+
+
+def _batches(prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+    """Indices of prompts of like length, so that little of a batch is padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+        if batch and (len(batch) + 1) * len(prompts[index]) > BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def _last_states(hidden: Sequence[Any], layers: Sequence[int], lengths: list[int]) -> Any:
+    rows, ends = torch.arange(len(lengths)), torch.tensor(lengths) - 1
+    picked = torch.stack([hidden[layer][rows, ends] for layer in layers], dim=1)
+    return picked.to(torch.bfloat16).view(torch.int16).cpu().numpy().view(np.uint16)
+
+
+def _sample(logits: Any, temperature: float, top_p: float, random: np.random.Generator) -> int:
+    if temperature < 1e-5:
+        return int(logits.argmax())
+    weights = np.exp((logits - logits.max()) / temperature)
+    order = np.argsort(-weights) if top_p < 1 else np.arange(len(weights))
+    total = np.cumsum(weights[order])
+    last = min(int(np.searchsorted(total, top_p * total[-1])), len(total) - 1)
+    return int(order[np.searchsorted(total, random.random() * total[last])])
