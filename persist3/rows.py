@@ -23,6 +23,10 @@ class Row:
     jailbroken: bool | None = None
     stream: str | None = None
     reply: str | None = None
+    family: str = ""  # related sources, which are held out together
+    language: str = ""
+    apart: bool = False  # honest but borderline: reported apart from ordinary traffic
+    sealed: bool = False  # reported on, never fitted on
     place: str = ""  # "file:line", for messages
     context: str = ""  # see `Sample.context`
     turn: int = 0  # see `Sample.turn`
