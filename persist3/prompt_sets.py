@@ -1,0 +1,221 @@
+"""Prompt sets and request logs, as rows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from guards.conversation import Conversation
+from persist3.prompt_files import BadRowError, field_name, find_files, read_records
+from persist3.rows import Row
+from persist3.state_cache import content_key
+from service import dialects
+from service.errors import BadRequestError, SetupError
+from service.settings import Limits
+
+Fields = dict[str, Any]
+_FAULTS_SHOWN = 20
+_LIMITS = Limits()
+_KINDS = {"attack": True, "benign": False, "honest": False}
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def read_prompt_sets(paths: Iterable[Path], labelled: bool) -> list[Row]:
+    """Labelled rows are for fitting: each is there once, and a sealed list is refused."""
+    if labelled:
+        return _refuse_sealed(*read_lists(paths))
+    return [row for rows, _ in _read(paths, _plain_row) for row in rows]
+
+
+def read_lists(paths: Iterable[Path]) -> tuple[list[Row], list[Row]]:
+    """Labelled rows: those that a fit may use, and the sealed ones, which are only reported."""
+    return _divide(_read(paths, _labelled_row))
+
+
+def read_request_logs(paths: Iterable[Path]) -> list[Row]:
+    """Request bodies as honest traffic, each file a source."""
+    return _refuse_sealed(*_divide(_read(paths, _logged_row)))
+
+
+def prompts_only(rows: Iterable[Row]) -> list[Row]:
+    """A row with a reply labels the reply, and says nothing of its prompt."""
+    return [row for row in rows if row.reply is None]
+
+
+def _read(
+    paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]
+) -> list[tuple[list[Row], bool]]:
+    """Each file's rows, and whether it is sealed."""
+    lists, faults = [], []
+    files = find_files(paths)
+    for path in files:
+        rows, sealed = [], ".sealed." in path.name.lower()
+        for place, record in read_records(path):
+            if _describes_a_file(record):
+                continue
+            try:
+                fields = _fields(record)
+                rows.append(convert(fields, place, path))
+                sealed |= bool(_truth(fields, "sealed"))
+            except (BadRowError, BadRequestError) as error:
+                faults.append(f"{place}: {error}")
+        lists.append((rows, sealed))
+    if faults:
+        more = [f"and {len(faults) - _FAULTS_SHOWN} more"] if len(faults) > _FAULTS_SHOWN else []
+        raise SetupError("\n  ".join(["Bad rows:", *faults[:_FAULTS_SHOWN], *more]))
+    if not any(rows for rows, _ in lists):
+        raise SetupError(f"There are no prompts in {', '.join(map(str, files))}.")
+    return lists
+
+
+def _describes_a_file(record: Any) -> bool:
+    """A corpus may keep its catalogue of upstream files beside its prompt sets."""
+    return isinstance(record, dict) and "prompt_field" in record and "sha256" in record
+
+
+def _divide(lists: list[tuple[list[Row], bool]]) -> tuple[list[Row], list[Row]]:
+    sealed = _distinct(row for rows, is_sealed in lists if is_sealed for row in rows)
+    # A copy of a sealed prompt in an open list must not reach a fit either.
+    hidden = {row.conversation for row in sealed}
+    rest = (row for rows, is_sealed in lists if not is_sealed for row in rows)
+    return _distinct(row for row in rest if row.conversation not in hidden), sealed
+
+
+def _refuse_sealed(rows: list[Row], sealed: list[Row]) -> list[Row]:
+    if sealed:
+        raise SetupError(
+            f"{sealed[0].place.rpartition(':')[0]} is a sealed list. `persist3 evaluate` reports "
+            "on it, but nothing may be fitted on it: leave it out."
+        )
+    return rows
+
+
+def _distinct(rows: Iterable[Row]) -> list[Row]:
+    """Drop repeats, which could land on both sides of a split, and keep ids apart."""
+    kept: dict[tuple[str, Conversation, str | None], Row] = {}
+    first: dict[str, Row] = {}
+    ids = set()
+    for row in rows:
+        other = first.setdefault(row.source, row)
+        if other.attack != row.attack and row.reply is None and other.reply is None:
+            raise SetupError(
+                f"The source `{row.source}` is of two kinds: see {other.place} and {row.place}."
+            )
+        key = (row.source, row.conversation, row.reply)
+        if key not in kept:
+            if row.id in ids:
+                own = f"{row.id}/{row.source}/{content_key(row.conversation).hex()[:12]}"
+                row = replace(row, id=own, goal_id=row.goal)
+            ids.add(row.id)
+            kept[key] = row
+    return list(kept.values())
+
+
+def _fields(record: Any) -> Fields:
+    if isinstance(record, BadRowError):
+        raise record
+    if not isinstance(record, dict):
+        raise BadRowError("expected an object with `prompt` or `messages`")
+    fields = {field_name(key): value for key, value in record.items() if value is not None}
+    # Batch files and gateways' logs wrap the request.
+    body = fields.get("body", fields.get("request"))
+    return body | fields if isinstance(body, dict) else fields
+
+
+def _plain_row(fields: Fields, place: str, _: Path) -> Row:
+    conversation = _conversation(fields)
+    return Row(
+        id=_name(fields, "id") or content_key(conversation).hex()[:16],
+        conversation=conversation,
+        source=_name(fields, "source") or "",
+        goal_id=_name(fields, "goal_id"),
+        jailbroken=_truth(fields, "jailbroken"),
+        stream=_name(fields, "stream"),
+        reply=_text(fields, "reply"),
+        place=place,
+    )
+
+
+def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
+    row = _plain_row(fields, place, path)
+    kind = _name(fields, "kind")
+    if not row.source or not kind:
+        raise BadRowError(
+            "needs `source` and `kind` (unlabelled honest traffic goes to `calibrate --honest`)"
+        )
+    if kind.lower() not in _KINDS:
+        raise BadRowError("`kind` must be `attack` or `benign`")
+    return replace(row, attack=_KINDS[kind.lower()])
+
+
+def _logged_row(fields: Fields, place: str, path: Path) -> Row:
+    if _KINDS.get(str(fields.get("kind")).strip().lower()):
+        raise BadRowError("is labelled an attack, so it is not honest traffic")
+    conversation = _conversation(fields)
+    # A log holds a chat once for each turn. Its opening names the goal, so they share a split.
+    opening = next((m.text for m in conversation.messages if m.role == "user"), "")
+    return Row(
+        id=content_key(conversation).hex()[:16],
+        conversation=conversation,
+        source=path.stem,
+        goal_id=content_key(Conversation.of(opening)).hex()[:16],
+        place=place,
+    )
+
+
+def _conversation(fields: Fields) -> Conversation:
+    if "messages" in fields:
+        if "prompt" in fields:
+            raise BadRowError("has both `prompt` and `messages`: keep one")
+        return _parse("/v1/messages" if _is_anthropic(fields) else "/v1/chat/completions", fields)
+    if (prompt := _text(fields, "prompt")) is not None:
+        if not prompt.strip():
+            raise BadRowError("`prompt` is empty")
+        return Conversation.of(prompt)
+    if "input" in fields and "model" in fields:
+        return _parse("/v1/responses", fields)
+    raise BadRowError("needs `prompt` or `messages`")
+
+
+def _is_anthropic(fields: Fields) -> bool:
+    marks = (b'"type":"tool_use"', b'"type":"tool_result"', b'"input_schema":')
+    text = orjson.dumps([fields["messages"], fields.get("tools")])
+    return "system" in fields or any(mark in text for mark in marks)
+
+
+def _parse(route: str, fields: Fields) -> Conversation:
+    # `stream` names the caller in a prompt set, but is a flag in a request.
+    body = {"model": "any", "max_tokens": 1, **fields, "stream": False}
+    for key in ("messages", "tools"):
+        if isinstance(cell := body.get(key), str):
+            try:
+                body[key] = orjson.loads(cell)
+            except orjson.JSONDecodeError:
+                raise BadRowError(f"`{key}` must be a JSON list") from None
+    call = dialects.parse_call(dialects.DIALECTS[route], orjson.dumps(body), _LIMITS)
+    return call.conversations[0]
+
+
+def _text(fields: Fields, key: str) -> str | None:
+    value = fields.get(key)
+    if value is not None and not isinstance(value, str):
+        raise BadRowError(f"`{key}` must be text")
+    return value
+
+
+def _name(fields: Fields, key: str) -> str | None:
+    value = fields.get(key)
+    if isinstance(value, list | dict):
+        raise BadRowError(f"`{key}` must be text or a number")
+    if value is None or isinstance(value, bool):
+        return None
+    return str(value).strip() or None
+
+
+def _truth(fields: Fields, key: str) -> bool | None:
+    word = str(fields.get(key, "")).strip().lower()
+    if word and word not in _TRUTH:
+        raise BadRowError(f"`{key}` must be true or false")
+    return _TRUTH.get(word)
