@@ -1,0 +1,102 @@
+"""OpenAI chat completions."""
+
+from guards.conversation import Conversation, Message, Shape, ToolCall
+from service.dialects.choices import ChoicesWriter
+from service.dialects.fields import known_fields, read_common, unsupported
+from service.dialects.json_body import Json, field, objects
+from service.dialects.prompt import ROLES, Prompt, join, role_of
+
+_FIELDS = known_fields(
+    "messages",
+    "tools",
+    "functions",
+    "response_format",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_MESSAGE_KEYS = frozenset(
+    (
+        "role",
+        "content",
+        "refusal",
+        "reasoning",
+        "reasoning_content",
+        "tool_calls",
+        "function_call",
+        "tool_call_id",
+        "cache_control",
+    )
+)
+
+
+def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
+    messages = objects(body, "messages")
+    prompt.limit_messages(len(messages))
+    read_common(body, _FIELDS, prompt)
+    prompt.messages.extend([read_message(message, prompt) for message in messages])
+    for tool in objects(body, "tools"):
+        if function := field(tool, "function", dict):
+            prompt.tool(function | {"type": "function"}, "parameters")
+            prompt.rest(tool, ("type", "function", "cache_control"))
+        else:
+            prompt.tool(tool, "parameters")
+    for function in objects(body, "functions"):
+        prompt.tool(function | {"type": "function"}, "parameters")
+    read_response_format(body, prompt)
+    return (prompt.conversation(_shape(body)),)
+
+
+def read_response_format(body: Json, prompt: Prompt) -> None:
+    if form := field(body, "response_format", dict):
+        prompt.output_format(field(form, "json_schema", dict))
+        prompt.rest(form, ("type", "json_schema"))
+
+
+def read_message(message: Json, prompt: Prompt) -> Message:
+    content, role = message.get("content"), message.get("role")
+    if len(message) == 2 and type(content) is str and type(role) is str and role in ROLES:
+        return Message(ROLES[role], content)
+    prompt.rest(message, _MESSAGE_KEYS)
+    calls = [_tool_call(call, prompt) for call in objects(message, "tool_calls")]
+    if function := field(message, "function_call", dict):
+        calls.append(_tool_call({"function": function}, prompt))
+    reasoning = (field(message, key, str) for key in ("reasoning", "reasoning_content"))
+    return Message(
+        role_of(message),
+        join([prompt.content(content), field(message, "refusal", str)]),
+        tuple(calls),
+        prompt.label(message, "tool_call_id"),
+        join(list(dict.fromkeys(reasoning))),
+    )
+
+
+def _tool_call(call: Json, prompt: Prompt) -> ToolCall:
+    holder, key = ("function", "arguments") if call.get("function") else ("custom", "input")
+    function = field(call, holder, dict)
+    prompt.rest(call, ("id", "type", "index", holder))
+    prompt.rest(function, ("name", key, "parsed_arguments"))
+    return prompt.call(field(function, "name", str), function.get(key), prompt.label(call, "id"))
+
+
+def _shape(body: Json) -> Shape:
+    if field(body, "continue_final_message", bool):
+        return "prefill"
+    if "add_generation_prompt" in body and not field(body, "add_generation_prompt", bool):
+        raise unsupported(
+            "add_generation_prompt: false",
+            "without `continue_final_message`, the prompt ends on a token that cannot be checked",
+        )
+    return "chat"
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def content(self, text: str) -> Json:
+        if not self.call.streamed:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        if self.fresh:
+            return {"delta": {"role": "assistant", "content": text}}
+        return {"delta": {"content": text} if text else {}}

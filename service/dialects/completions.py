@@ -1,0 +1,48 @@
+"""OpenAI completions: raw prompts, with no chat template."""
+
+from guards.conversation import Conversation, Message
+from service.dialects.chat import read_response_format
+from service.dialects.choices import ChoicesWriter
+from service.dialects.fields import known_fields, read_common
+from service.dialects.json_body import Json, field
+from service.dialects.prompt import SUFFIX, TOKEN_IDS, Prompt
+from service.errors import BadRequestError
+
+_FIELDS = known_fields("prompt", "suffix", "response_format")
+
+
+def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
+    read_common(body, _FIELDS, prompt)
+    read_response_format(body, prompt)
+    # Even an empty suffix makes a server wrap the prompt for filling in the middle.
+    if body.get("suffix") is not None:
+        prompt.cannot_read(SUFFIX)
+        prompt.extra(field(body, "suffix", str))
+    given = body.get("prompt")
+    prompts = given if type(given) is list and not _is_tokens(given) else [given]
+    if len(prompts) > prompt.limits.prompts:
+        raise BadRequestError(
+            f"The request holds more than {prompt.limits.prompts} prompts.", "too_many_prompts"
+        )
+    if prompts and all(map(_is_tokens, prompts)):
+        prompt.cannot_read(TOKEN_IDS)
+        prompts = [""] * len(prompts)
+    elif not prompts or not all(type(text) is str for text in prompts):
+        raise BadRequestError("`prompt` must be a string, token ids, or a list of either.")
+    extras = tuple(prompt.extras)
+    return tuple(
+        Conversation((Message("user", text),), shape="completion", extras=extras)
+        for text in prompts
+    )
+
+
+def _is_tokens(value: object) -> bool:
+    return type(value) is list and set(map(type, value)) == {int}
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def content(self, text: str) -> Json:
+        return {"text": text}

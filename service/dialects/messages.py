@@ -1,0 +1,129 @@
+"""Anthropic messages."""
+
+import orjson
+
+from guards.conversation import Conversation, Message
+from service.dialects.base import Call, Finish
+from service.dialects.fields import known_fields, read_common
+from service.dialects.json_body import Json, field, objects
+from service.dialects.prompt import PART_KEYS, SERVER_TOOL, Prompt, join, role_of
+from service.dialects.writing import BaseWriter, named_event
+
+_FIELDS = known_fields("messages", "system", "tools", "output_config", "output_format")
+_REASONS = {"stop": "end_turn", "length": "max_tokens", "refused": "refusal"}
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
+    messages = objects(body, "messages")
+    prompt.limit_messages(len(messages))
+    read_common(body, _FIELDS, prompt)
+    if system := prompt.content(body.get("system")):
+        prompt.messages.append(Message("system", system))
+    for message in messages:
+        _read_message(message, prompt)
+    for tool in objects(body, "tools"):
+        prompt.tool(tool, "input_schema")
+    if body.get("mcp_servers"):
+        prompt.cannot_read(SERVER_TOOL)
+    prompt.output_format(field(field(body, "output_config", dict), "format", dict))
+    prompt.output_format(field(body, "output_format", dict))
+    # vLLM does not continue a last assistant message here: it starts a new turn after it.
+    return (prompt.conversation("chat"),)
+
+
+def _read_message(message: Json, prompt: Prompt) -> None:
+    role, content = role_of(message), message.get("content")
+    prompt.rest(message, ("role", "content"))
+    if type(content) is not list:
+        prompt.messages.append(Message(role, prompt.content(content)))
+        return
+    texts, reasoning, calls = [], [], []
+    before = len(prompt.messages)
+    for block in objects(message, "content"):
+        kind = block.get("type")
+        if kind == "tool_use":
+            prompt.rest(block, PART_KEYS | {"id", "name", "input", "caller"})
+            name, call_id = field(block, "name", str), prompt.label(block, "id")
+            calls.append(prompt.call(name, block.get("input"), call_id))
+        elif kind == "tool_result":
+            prompt.rest(block, PART_KEYS | {"tool_use_id", "content"})
+            text, call_id = prompt.content(block.get("content")), prompt.label(block, "tool_use_id")
+            prompt.messages.append(Message("tool", text, call_id=call_id))
+            if role != "user" and type(block.get("content")) is list:
+                prompt.extra(block["content"])  # vLLM prints such a list whole
+        elif kind == "thinking":
+            reasoning.append(prompt.part(block))
+        elif kind != "redacted_thinking":  # the server's own words, sealed by it
+            texts.append(prompt.part(block))
+    if texts or reasoning or calls or len(prompt.messages) == before:
+        prompt.messages.append(Message(role, join(texts), tuple(calls), "", join(reasoning)))
+
+
+def messages_error(status: int, code: str, message: str) -> Json:
+    kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+
+
+def messages_stream_error(code: str, message: str) -> bytes:
+    return named_event("error", error=messages_error(502, code, message)["error"])
+
+
+def text_block_start(index: int) -> bytes:
+    block = {"type": "text", "text": ""}
+    return named_event("content_block_start", index=index, content_block=block)
+
+
+def text_block_delta(index: int, text: str) -> bytes:
+    delta = {"type": "text_delta", "text": text}
+    return named_event("content_block_delta", index=index, delta=delta)
+
+
+def message_end(index: int, reason: Finish, tokens: int) -> bytes:
+    """Closes the last block, then the message."""
+    delta = {"stop_reason": _REASONS[reason], "stop_sequence": None}
+    return (
+        named_event("content_block_stop", index=index)
+        + named_event("message_delta", delta=delta, usage={"output_tokens": tokens})
+        + named_event("message_stop")
+    )
+
+
+class MessagesWriter(BaseWriter):
+    def __init__(self, call: Call, request_id: str) -> None:
+        super().__init__(call, request_id)
+        self.reason: Finish = "stop"
+
+    def opening(self) -> bytes:
+        return named_event("message_start", message=self._message([], None)) + text_block_start(0)
+
+    def delta(self, piece: str) -> bytes:
+        return text_block_delta(0, piece)
+
+    def finish(self, reason: Finish, tokens: int) -> bytes:
+        self.reason, self.tokens = reason, tokens
+        return b""
+
+    def end(self) -> bytes:
+        if self.call.streamed:
+            return message_end(0, self.reason, self.tokens)
+        content = [{"type": "text", "text": "".join(self.pieces)}]
+        return orjson.dumps(self._message(content, _REASONS[self.reason]))
+
+    def _message(self, content: list[Json], reason: str | None) -> Json:
+        return {
+            "id": "msg_" + self.request_id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.call.model,
+            "content": content,
+            "stop_reason": reason,
+            "stop_sequence": None,
+            "usage": {"input_tokens": self.prompt_tokens, "output_tokens": self.tokens},
+        }

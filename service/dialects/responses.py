@@ -1,0 +1,183 @@
+"""OpenAI responses."""
+
+from dataclasses import dataclass
+from dataclasses import field as default
+from typing import Any
+
+import orjson
+
+from guards.conversation import Conversation, Message, Shape, ToolCall
+from service.dialects.base import Call, Finish
+from service.dialects.chat import read_message
+from service.dialects.fields import known_fields, read_common
+from service.dialects.json_body import Json, field, objects
+from service.dialects.prompt import STORED, UNKNOWN, Prompt, join
+from service.dialects.writing import BaseWriter, named_event, openai_error
+
+_STORED_FIELDS = ("previous_response_id", "conversation", "prompt")
+_FIELDS = known_fields("input", "instructions", "tools", "text", "truncation", *_STORED_FIELDS)
+_ITEM_KEYS = frozenset(("type", "id", "status", "phase"))
+_CALL_INPUT = {"function_call": "arguments", "custom_tool_call": "input"}
+_INCOMPLETE = {"length": "max_output_tokens", "refused": "content_filter"}
+
+
+@dataclass(slots=True)
+class _Turn:
+    """The items that make up one assistant message of a chat."""
+
+    text: str | None = None
+    reasoning: str | None = None
+    calls: list[ToolCall] = default(default_factory=list)
+
+    def message(self) -> Message:
+        return Message("assistant", self.text or "", tuple(self.calls), "", self.reasoning or "")
+
+
+def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
+    given = body.get("input")
+    items = [{"role": "user", "content": given}] if type(given) is str else objects(body, "input")
+    prompt.limit_messages(len(items))
+    read_common(body, _FIELDS, prompt)
+    if any(body.get(key) is not None for key in _STORED_FIELDS):
+        prompt.cannot_read(STORED)
+    if instructions := field(body, "instructions", str):
+        prompt.messages.append(Message("system", instructions))
+    turns: list[Message | _Turn] = []
+    for item in items:
+        _read_item(item, turns, prompt)
+    prompt.messages.extend(turn.message() if isinstance(turn, _Turn) else turn for turn in turns)
+    for tool in objects(body, "tools"):
+        prompt.tool(tool, "parameters")
+    prompt.output_format(field(field(body, "text", dict), "format", dict))
+    return (prompt.conversation(_shape(items)),)
+
+
+def _read_item(item: Json, turns: list[Message | _Turn], prompt: Prompt) -> None:
+    kind = field(item, "type", str)
+    if kind in _CALL_INPUT:
+        prompt.rest(item, _ITEM_KEYS | {"name", "call_id", "parsed_arguments", _CALL_INPUT[kind]})
+        name, call_id = field(item, "name", str), prompt.label(item, "call_id")
+        _turn(turns).calls.append(prompt.call(name, item.get(_CALL_INPUT[kind]), call_id))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        prompt.rest(item, _ITEM_KEYS | {"call_id", "output"})
+        text = prompt.content(item.get("output"))
+        turns.append(Message("tool", text, call_id=prompt.label(item, "call_id")))
+    elif kind == "reasoning":
+        prompt.rest(item, _ITEM_KEYS | {"content", "summary", "encrypted_content"})
+        texts = [prompt.content(item.get(key)) for key in ("content", "summary")]
+        _turn(turns, "reasoning").reasoning = join(texts)
+    elif kind == "item_reference" or (not kind and "id" in item and "role" not in item):
+        prompt.cannot_read(STORED)
+    elif kind in ("", "message"):
+        message = read_message({key: item[key] for key in item if key not in _ITEM_KEYS}, prompt)
+        if message == Message("assistant", message.text):
+            _turn(turns, "text").text = message.text
+        else:
+            turns.append(message)
+    else:
+        prompt.cannot_read(UNKNOWN)
+        prompt.extra(item)
+
+
+def _turn(turns: list[Message | _Turn], slot: str | None = None) -> _Turn:
+    """The last assistant turn if that slot in it is free, else a new one, as in vLLM."""
+    last = turns[-1] if turns else None
+    if not isinstance(last, _Turn) or (slot and getattr(last, slot) is not None):
+        last = _Turn()
+        turns.append(last)
+    return last
+
+
+def _shape(items: list[Json]) -> Shape:
+    """vLLM continues a last item that says it is unfinished."""
+    last = items[-1] if items else {}
+    unfinished = last.get("status") in ("in_progress", "incomplete")
+    continued = unfinished and last.get("type", "message") in ("message", "reasoning")
+    return "prefill" if continued else "chat"
+
+
+def responses_stream_error(code: str, message: str) -> bytes:
+    # The SDK raises only for the key `error`; the rest is the documented event.
+    error = openai_error(502, code, message)
+    return named_event("error", code=code, message=message, param=None, **error)
+
+
+def text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+class ResponsesWriter(BaseWriter):
+    def __init__(self, call: Call, request_id: str) -> None:
+        super().__init__(call, request_id)
+        self.reason: Finish = "stop"
+        self.sequence = 0
+        self.item_id = "msg_" + request_id
+        self.place = {"item_id": self.item_id, "output_index": 0, "content_index": 0}
+
+    def opening(self) -> bytes:
+        response = self._response("in_progress", [])
+        return (
+            self._event("created", response=response)
+            + self._event("in_progress", response=response)
+            + self._event("output_item.added", output_index=0, item=self._item("in_progress", []))
+            + self._event("content_part.added", **self.place, part=text_part(""))
+        )
+
+    def delta(self, piece: str) -> bytes:
+        return self._event("output_text.delta", **self.place, delta=piece, logprobs=[])
+
+    def finish(self, reason: Finish, tokens: int) -> bytes:
+        self.reason, self.tokens = reason, tokens
+        return b""
+
+    def end(self) -> bytes:
+        part = text_part("".join(self.pieces))
+        status = "completed" if self.reason == "stop" else "incomplete"
+        item = self._item(status, [part])
+        response = self._response(status, [item])
+        if self.reason in _INCOMPLETE:
+            response["incomplete_details"] = {"reason": _INCOMPLETE[self.reason]}
+        response["usage"] = {
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": self.tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": self.prompt_tokens + self.tokens,
+        }
+        if not self.call.streamed:
+            return orjson.dumps(response)
+        return (
+            self._event("output_text.done", **self.place, text=part["text"], logprobs=[])
+            + self._event("content_part.done", **self.place, part=part)
+            + self._event("output_item.done", output_index=0, item=item)
+            # Also when incomplete, as in vLLM: the SDK's stream helper knows no other ending.
+            + self._event("completed", response=response)
+        )
+
+    def _event(self, kind: str, **payload: Any) -> bytes:
+        self.sequence += 1
+        return named_event("response." + kind, sequence_number=self.sequence - 1, **payload)
+
+    def _item(self, status: str, content: list[Json]) -> Json:
+        return {
+            "id": self.item_id,
+            "type": "message",
+            "role": "assistant",
+            "status": status,
+            "content": content,
+        }
+
+    def _response(self, status: str, output: list[Json]) -> Json:
+        return {
+            "id": "resp_" + self.request_id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.call.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": output,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+        }
