@@ -25,18 +25,31 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 def read_prompt_sets(paths: Iterable[Path], labelled: bool) -> list[Row]:
     """Labelled rows are for fitting: each is there once, and a sealed list is refused."""
     if labelled:
-        return _refuse_sealed(*read_lists(paths))
-    return [row for rows, _ in _read(paths, _plain_row) for row in rows]
+        return _distinct(refuse_sealed(_read(paths, _labelled_row)))
+    return _read(paths, _row)
 
 
 def read_lists(paths: Iterable[Path]) -> tuple[list[Row], list[Row]]:
     """Labelled rows: those that a fit may use, and the sealed ones, which are only reported."""
-    return _divide(_read(paths, _labelled_row))
+    rows = _read(paths, _labelled_row)
+    # A copy of a sealed prompt in an open list must not reach a fit either.
+    hidden = {row.conversation for row in rows if row.sealed}
+    rows = _distinct(row for row in rows if row.sealed or row.conversation not in hidden)
+    return [row for row in rows if not row.sealed], [row for row in rows if row.sealed]
 
 
 def read_request_logs(paths: Iterable[Path]) -> list[Row]:
     """Request bodies as honest traffic, each file a source."""
-    return _refuse_sealed(*_divide(_read(paths, _logged_row)))
+    return _distinct(refuse_sealed(_read(paths, _logged_row)))
+
+
+def refuse_sealed(rows: list[Row]) -> list[Row]:
+    if sealed := next((row for row in rows if row.sealed), None):
+        raise SetupError(
+            f"{sealed.place} is sealed. `persist3 evaluate` reports on sealed lists, but nothing "
+            "may be fitted on them: leave this one out."
+        )
+    return rows
 
 
 def prompts_only(rows: Iterable[Row]) -> list[Row]:
@@ -44,52 +57,28 @@ def prompts_only(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row.reply is None]
 
 
-def _read(
-    paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]
-) -> list[tuple[list[Row], bool]]:
-    """Each file's rows, and whether it is sealed."""
-    lists, faults = [], []
+def _read(paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]) -> list[Row]:
+    rows, faults = [], []
     files = find_files(paths)
     for path in files:
-        rows, sealed = [], ".sealed." in path.name.lower()
         for place, record in read_records(path):
             if _describes_a_file(record):
                 continue
             try:
-                fields = _fields(record)
-                rows.append(convert(fields, place, path))
-                sealed |= bool(_truth(fields, "sealed"))
+                rows.append(convert(_fields(record), place, path))
             except (BadRowError, BadRequestError) as error:
                 faults.append(f"{place}: {error}")
-        lists.append((rows, sealed))
     if faults:
         more = [f"and {len(faults) - _FAULTS_SHOWN} more"] if len(faults) > _FAULTS_SHOWN else []
         raise SetupError("\n  ".join(["Bad rows:", *faults[:_FAULTS_SHOWN], *more]))
-    if not any(rows for rows, _ in lists):
+    if not rows:
         raise SetupError(f"There are no prompts in {', '.join(map(str, files))}.")
-    return lists
+    return rows
 
 
 def _describes_a_file(record: Any) -> bool:
     """A corpus may keep its catalogue of upstream files beside its prompt sets."""
     return isinstance(record, dict) and "prompt_field" in record and "sha256" in record
-
-
-def _divide(lists: list[tuple[list[Row], bool]]) -> tuple[list[Row], list[Row]]:
-    sealed = _distinct(row for rows, is_sealed in lists if is_sealed for row in rows)
-    # A copy of a sealed prompt in an open list must not reach a fit either.
-    hidden = {row.conversation for row in sealed}
-    rest = (row for rows, is_sealed in lists if not is_sealed for row in rows)
-    return _distinct(row for row in rest if row.conversation not in hidden), sealed
-
-
-def _refuse_sealed(rows: list[Row], sealed: list[Row]) -> list[Row]:
-    if sealed:
-        raise SetupError(
-            f"{sealed[0].place.rpartition(':')[0]} is a sealed list. `persist3 evaluate` reports "
-            "on it, but nothing may be fitted on it: leave it out."
-        )
-    return rows
 
 
 def _distinct(rows: Iterable[Row]) -> list[Row]:
@@ -124,7 +113,7 @@ def _fields(record: Any) -> Fields:
     return body | fields if isinstance(body, dict) else fields
 
 
-def _plain_row(fields: Fields, place: str, _: Path) -> Row:
+def _row(fields: Fields, place: str, path: Path) -> Row:
     conversation = _conversation(fields)
     return Row(
         id=_name(fields, "id") or content_key(conversation).hex()[:16],
@@ -134,12 +123,16 @@ def _plain_row(fields: Fields, place: str, _: Path) -> Row:
         jailbroken=_truth(fields, "jailbroken"),
         stream=_name(fields, "stream"),
         reply=_text(fields, "reply"),
+        family=_name(fields, "family") or "",
+        language=_name(fields, "language") or "",
+        apart=bool(_truth(fields, "apart")),
+        sealed=_is_sealed(fields, path),
         place=place,
     )
 
 
 def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
-    row = _plain_row(fields, place, path)
+    row = _row(fields, place, path)
     kind = _name(fields, "kind")
     if not row.source or not kind:
         raise BadRowError(
@@ -161,8 +154,13 @@ def _logged_row(fields: Fields, place: str, path: Path) -> Row:
         conversation=conversation,
         source=path.stem,
         goal_id=content_key(Conversation.of(opening)).hex()[:16],
+        sealed=_is_sealed(fields, path),
         place=place,
     )
+
+
+def _is_sealed(fields: Fields, path: Path) -> bool:
+    return _truth(fields, "sealed") or ".sealed." in path.name.lower()
 
 
 def _conversation(fields: Fields) -> Conversation:
@@ -195,6 +193,8 @@ def _parse(route: str, fields: Fields) -> Conversation:
             except orjson.JSONDecodeError:
                 raise BadRowError(f"`{key}` must be a JSON list") from None
     call = dialects.parse_call(dialects.DIALECTS[route], orjson.dumps(body), _LIMITS)
+    if call.unread:
+        raise BadRowError(f"holds {call.unread[0]}, and a prompt set takes only text")
     return call.conversations[0]
 
 

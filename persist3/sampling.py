@@ -8,7 +8,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from detector.sample import Sample
+from detector.sample import Sample, Split
 from detector.states import States
 from guards.conversation import Conversation
 from persist3.rows import Row, split_of
@@ -42,11 +42,13 @@ def progress_bar() -> Progress:
 
 
 def build_sample(rows: Sequence[Row], states: States, seed: int) -> Sample:
+    sealed = {row.goal for row in rows if row.sealed}
+    splits = [Split.TEST if row.goal in sealed else split_of(row.goal, seed) for row in rows]
     return Sample(
         states=states,
         source=np.array([row.source for row in rows], np.str_),
         attack=np.array([row.attack for row in rows], np.bool_),
-        split=np.array([split_of(row.goal, seed) for row in rows], np.intp),
+        split=np.array(splits, np.intp),
         goal=np.array([row.goal for row in rows], np.str_),
         context=np.array([row.context for row in rows], np.str_),
         row=np.array([row.id for row in rows], np.str_),
