@@ -1,0 +1,146 @@
+"""Manifold Trajectory Kinetics (Zhang et al., arXiv 2606.07335).
+
+In each layer, rank a bank of honest and plainly harmful prompts by their distance from the new
+prompt, and note where the nearest honest ones come. An isolation forest then says how unusual
+that course through the layers is for an honest prompt.
+"""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.base import Part
+from detector.sample import FitError, Sample, Split
+from detector.states import Floats, Ints, States
+from guards.budget import threshold_for, unseen_scores
+from guards.forest import Forest, Ranks
+from guards.rows import spread
+
+NEIGHBOURS = 10
+BANK_SIDE = 400  # honest prompts, and as many attacks
+DIMENSIONS = 64
+MOST_LAYERS = 32
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Prompts projected by a count sketch: flip signs at random, then add up runs of values.
+
+    That keeps distances as well as a dense random projection does, for one pass over the state.
+    """
+
+    signs: NDArray[np.int8]  # [width]
+    runs: Ints  # where each run starts
+    centre: Floats  # [layers, 1, dimensions]
+    step: Floats  # [layers, 1, dimensions]: the size of one unit of `points`
+    points: NDArray[np.int8]  # [layers, prompts, dimensions]
+    attack: NDArray[np.int32]  # [prompts]: 0 or 1
+
+    @classmethod
+    def fit(
+        cls, values: Floats, attack: NDArray[Any], dimensions: int, rng: np.random.Generator
+    ) -> Self:
+        width = values.shape[2]
+        signs = rng.choice(np.array([-1, 1], np.int8), width)
+        runs = np.unique(np.arange(dimensions) * width // dimensions)
+        projected = _sketch(values, signs, runs)
+        centre = projected.mean(axis=1, keepdims=True)
+        step = np.maximum(np.abs(projected - centre).max(axis=1, keepdims=True) / 127, 1e-12)
+        points = np.rint((projected - centre) / step).astype(np.int8)
+        return cls(signs, runs, centre, step, points, attack.astype(np.int32))
+
+    def ranks(self, values: Floats, members: bool = False) -> Ranks:
+        """For each prompt and layer, the sum of the places of the nearest honest entries.
+
+        `members` says that the prompts are honest entries, which must not count themselves.
+        """
+        signs, columns, lengths = self._widened
+        queries = _sketch(values, signs, self.runs) - self.centre
+        distances = queries @ columns
+        distances += lengths
+        distances += np.einsum("lpd,lpd->lp", queries, queries)[:, :, None]
+        # Floats that are not negative sort as their bits do. With the label in the last bit a
+        # plain sort does the work of an argsort, several times as fast.
+        keys = np.abs(distances, out=distances).view(np.int32)
+        keys &= ~1
+        keys |= self.attack
+        keys.sort(axis=2)
+        honest = (keys & 1 == 0)[:, :, int(members) :]
+        places = np.flatnonzero(honest).reshape(*keys.shape[:2], -1)[:, :, :NEIGHBOURS]
+        sums: Ranks = (places % honest.shape[2] + 1).sum(axis=2).T.astype(np.uint16, order="C")
+        return sums
+
+    @cached_property
+    def _widened(self) -> tuple[Floats, Floats, Floats]:
+        points = self.points * self.step
+        lengths = np.einsum("lpd,lpd->lp", points, points)[:, None, :]
+        columns = np.ascontiguousarray(-2 * points.transpose(0, 2, 1))
+        return self.signs.astype(np.float32), columns, lengths
+
+
+@dataclass(frozen=True)
+class Mtk:
+    layers: tuple[int, ...]
+    bank: Bank
+    forest: Forest
+
+    @classmethod
+    def fit(
+        cls, sample: Sample, attack_source: str, seed: int, dimensions: int = DIMENSIONS
+    ) -> Self:
+        """Without a source named `attack_source`, all attack sources fill that half evenly."""
+        rng = np.random.default_rng(seed)
+        usable = (sample.split == Split.TRAIN) & (sample.turn <= 1)
+        attacks = usable & sample.attack
+        named = attacks & (sample.source == attack_source)
+        sides = [
+            spread(sample.source, side, BANK_SIDE, rng)
+            for side in (usable & ~sample.attack, named if named.any() else attacks)
+        ]
+        if min(map(len, sides)) <= NEIGHBOURS:
+            raise FitError(
+                f"its bank needs {NEIGHBOURS + 1} honest and {NEIGHBOURS + 1} attack prompts among "
+                f"the training rows, which have {len(sides[0])} and {len(sides[1])}"
+            )
+        given = sample.states.layers
+        layers = given[::-1][:: -(-len(given) // MOST_LAYERS)][::-1]
+        rows = np.concatenate(sides)
+        values = sample.states.take(rows).pick(layers)
+        bank = Bank.fit(values, sample.attack[rows], dimensions, rng)
+        batches = np.array_split(values[: len(sides[0])], len(sides[0]) // BATCH + 1)
+        honest = np.concatenate([bank.ranks(batch, members=True) for batch in batches])
+        return cls(layers, bank, Forest.fit(honest, rng))
+
+    def score(self, states: States) -> Floats:
+        scores = np.empty(len(states), np.float32)
+        for start in range(0, len(states), BATCH):
+            batch = states.take(slice(start, start + BATCH)) if len(states) > BATCH else states
+            ranks = self.bank.ranks(batch.pick(self.layers))
+            scores[start : start + BATCH] = self.forest.score(ranks)
+        return scores
+
+    def pack(self) -> Part:
+        return Part({"layers": list(self.layers)}, asdict(self.bank) | asdict(self.forest))
+
+    @classmethod
+    def load(cls, part: Part) -> Self:
+        bank, forest = (
+            {name: part.arrays[name] for name in kind.__annotations__} for kind in (Bank, Forest)
+        )
+        return cls(tuple(part.meta["layers"]), Bank(**bank), Forest(**forest))
+
+
+def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
+    part = Mtk.fit(sample, attack_source, seed).pack()
+    _, honest = unseen_scores(lambda rest: Mtk.fit(rest, attack_source, seed), sample, seed)
+    return Part(part.meta | {"threshold": threshold_for(honest, rate)}, part.arrays)
+
+
+def _sketch(values: Floats, signs: NDArray[Any], runs: Ints) -> Floats:
+    """[prompts, layers, width] to [layers, prompts, dimensions]."""
+    sums: Floats = np.add.reduceat(values * signs, runs, axis=2)
+    return sums.transpose(1, 0, 2)

@@ -1,0 +1,115 @@
+"""What the guards that read text share: every message is read, and none of them twice."""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from guards.base import Finding, GuardError, Subject
+from guards.conversation import Conversation
+from guards.settings import TextGuardSettings
+
+OVERLAP = 400  # characters, so that a sentence on a boundary is whole in one piece
+AT_ONCE = 4  # pieces of one request, so that a huge one cannot crowd out the others
+LEAST_GAP = 0.5
+
+
+class TextModel(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever scores would, so that a threshold is not used on another scale."""
+
+    @property
+    def characters(self) -> int:
+        """The most that `score` takes."""
+
+    @property
+    def preset(self) -> float:
+        """The threshold until one is calibrated."""
+
+    async def score(self, text: str) -> float:
+        """Higher is worse. Raises `GuardError`."""
+
+
+def pieces(text: str, size: int) -> Iterator[str]:
+    for start in range(0, max(len(text) - OVERLAP, 1), size - OVERLAP):
+        yield text[start : start + size]
+
+
+def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conversation:
+    kept = tuple(
+        message
+        for message in conversation.messages
+        if message.role != "system" or message.text.strip() not in trusted
+    )
+    return replace(conversation, messages=kept)
+
+
+class TextReader:
+    """One model, and the scores that it has given, by a hash of the text."""
+
+    def __init__(
+        self, model: TextModel, settings: TextGuardSettings, trusted: frozenset[str], entries: int
+    ) -> None:
+        self.model = model
+        self._settings = settings
+        self._trusted = trusted
+        self._entries = entries
+        self._scores: OrderedDict[bytes, float] = OrderedDict()
+
+    async def read(self, conversation: Conversation) -> float | None:
+        """The score of the worst text, or None if there is no text."""
+        texts = without_trusted(conversation, self._trusted).texts()
+        size = self.model.characters
+        known: list[float] = []
+        new: dict[bytes, str] = {}
+        for piece in (piece for text in texts for piece in pieces(text, size)):
+            key = hashlib.sha256(piece.encode()).digest()
+            if key in self._scores:
+                self._scores.move_to_end(key)
+                known.append(self._scores[key])
+            else:
+                new[key] = piece
+        queue = iter(new.items())
+        workers = [self._drain(queue, known) for _ in range(min(AT_ONCE, len(new)))]
+        tasks = [asyncio.create_task(worker) for worker in workers]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return max(known, default=None)
+
+    async def self_test(self) -> None:
+        honest = await self.model.score(self._settings.honest_example)
+        attack = await self.model.score(self._settings.attack_example)
+        if not attack - honest >= LEAST_GAP:
+            raise GuardError(
+                f"it cannot tell its self-test examples apart: `attack_example` scores "
+                f"{attack:.2f} and `honest_example` {honest:.2f}. Check the model, or set "
+                "examples that suit it."
+            )
+
+    async def _drain(self, queue: Iterable[tuple[bytes, str]], scores: list[float]) -> None:
+        # Each score is kept at once, so a request that ran out of time goes further on retry.
+        for key, piece in queue:
+            self._scores[key] = score = await self.model.score(piece)
+            scores.append(score)
+            if len(self._scores) > self._entries:
+                self._scores.popitem(last=False)
+
+
+@dataclass(frozen=True, slots=True)
+class TextGuard:
+    name: str
+    reader: TextReader
+    threshold: float
+
+    async def check(self, subject: Subject) -> Finding | None:
+        score = await self.reader.read(subject.conversation)
+        return None if score is None else Finding(score, score > self.threshold)
+
+    async def self_test(self) -> None:
+        await self.reader.self_test()
