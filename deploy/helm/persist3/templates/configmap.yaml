@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+{{ include "persist3.metadata" . }}
+data:
+  persist3.toml: {{ .Values.settings | quote }}
