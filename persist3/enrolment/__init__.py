@@ -1,0 +1,1 @@
+"""Learning from prompts that an operator has confirmed as attacks or marked honest."""
