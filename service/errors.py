@@ -6,7 +6,7 @@ Dependency = Literal["store", "upstream", "states", "guard", "bundle"]
 
 
 class BadRequestError(Exception):
-    """The caller's fault. The message goes to the caller, and names the cause but quotes no text."""
+    """The caller's fault. The message goes to them, and names the cause but quotes no text."""
 
     def __init__(self, message: str, code: str = "invalid_request", status: int = 400) -> None:
         super().__init__(message)

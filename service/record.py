@@ -1,5 +1,7 @@
 """What happened to one request. Metrics, logs, review and webhooks all read this and no more."""
 
+import os
+import time
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -29,6 +31,7 @@ class Record:
     at: float  # seconds since 1970
     route: str  # a dialect's name, "models", "screen" or "other": never the caller's spelling
     shadow: bool = False
+    traceparent: str = ""  # the request header, so that spans join the caller's trace
     status: int = 0
     decision: Decision = "abandoned"
     cause: Cause | None = None  # of a refusal
@@ -45,6 +48,21 @@ class Record:
     raised: list[tuple[Stream, Escalation]] = field(default_factory=list)  # by this request
     blocked_reply: str | None = None
     seconds: dict[Stage, float] = field(default_factory=dict)
+
+    @classmethod
+    def begin(cls, route: str, shadow: bool = False) -> "Record":
+        return cls(f"req_{os.urandom(12).hex()}", time.time(), route, shadow)
+
+    def refuse(self, cause: Cause) -> None:
+        """The first cause stands."""
+        self.decision = "refused"
+        self.cause = self.cause or cause
+
+    def spent(self, stage: Stage, since: float) -> float:
+        """Count the time since a reading of `perf_counter`, and return a new reading."""
+        now = time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - since
+        return now
 
 
 class Observer(Protocol):

@@ -1,7 +1,8 @@
 """A transformers model in this process. Every method blocks, so call it off the event loop."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -9,9 +10,11 @@ import numpy as np
 import orjson
 import torch
 import transformers
+from tokenizers.decoders import DecodeStream
 
 from detector.states import States
 from guards.conversation import Conversation, Message, ToolCall
+from service.dialects.base import Sampling
 from service.errors import BadRequestError, SetupError
 
 BATCH_TOKENS = 2048
@@ -21,6 +24,9 @@ MOST_CHARACTERS_PER_TOKEN = 32
 
 class LocalModel:
     def __init__(self, name: str) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Threads that fight the event loop for a core are far slower than one thread fewer.
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 1)))
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
@@ -58,42 +64,54 @@ class LocalModel:
     def read(self, prompts: Sequence[list[int]], layers: Sequence[int]) -> States:
         bits = np.empty((len(prompts), len(layers), self.width), np.uint16)
         for batch in _batches(prompts):
-            lengths = [len(prompts[index]) for index in batch]
+            # The template's preamble is most of a short prompt, so a batch reads it once.
+            shared = _shared_start([prompts[index] for index in batch])
+            past = self.extend(shared).cache if shared else None
+            if past is not None:
+                past.batch_repeat_interleave(len(batch))
+            rests = [prompts[index][len(shared) :] for index in batch]
+            lengths = [len(rest) for rest in rests]
             # Attention is causal, so padding on the right changes nothing and needs no mask.
-            padded = [prompts[i] + [0] * (max(lengths) - len(prompts[i])) for i in batch]
+            padded = [rest + [0] * (max(lengths) - len(rest)) for rest in rests]
             with torch.inference_mode():
                 output = self.model.base_model(
                     torch.tensor(padded, device=self.device),
+                    cache=past,
+                    use_cache=past is not None,
                     output_hidden_states=True,
-                    use_cache=False,
                 )
             bits[batch] = _last_states(output.hidden_states, layers, lengths)
         return States(tuple(layers), bits)
 
-    def prefill(self, prompt: list[int], layers: Sequence[int]) -> tuple[States, Any]:
-        """The prompt's states, and the model's output to continue from: one pass gives both."""
-        output = self._forward(prompt, output_hidden_states=True)
-        bits = _last_states(output.hidden_states, layers, [len(prompt)])
-        output.hidden_states = None
-        return States(tuple(layers), bits), output
-
-    def generate(
-        self, output: Any, temperature: float, top_p: float, seed: int | None
-    ) -> Iterator[int]:
-        """Tokens up to the end of the turn, one forward pass each. Uses `output` up."""
-        random = np.random.default_rng(None if seed is None else seed % 2**64)
-        while True:
-            logits = output.logits[0, -1].float().cpu().numpy()
-            token = _sample(logits.astype(np.float64), temperature, top_p, random)
-            if token in self.stop_tokens:
-                return
-            yield token
-            output = self._forward([token], past_key_values=output.past_key_values)
-
-    def _forward(self, tokens: list[int], **options: Any) -> Any:
+    def extend(self, tokens: list[int], before: Any = None) -> Any:
+        """The model's output after these further tokens. Uses the output `before` up."""
         with torch.inference_mode():
-            ids = torch.tensor([tokens], device=self.device)
-            return self.model(ids, use_cache=True, logits_to_keep=1, **options)
+            return self.model(
+                torch.tensor([tokens], device=self.device),
+                cache=None if before is None else before.cache,
+                use_cache=True,
+                logits_to_keep=1,
+                output_hidden_states=True,
+            )
+
+    def last_states(self, output: Any, layers: Sequence[int]) -> States:
+        length = output.hidden_states[0].shape[1]
+        return States(tuple(layers), _last_states(output.hidden_states, layers, [length]))
+
+    def next_token(self, output: Any, sampling: Sampling, random: np.random.Generator) -> int:
+        logits = output.logits[0, -1].double().cpu().numpy()
+        if sampling.temperature < 1e-5:
+            return int(logits.argmax())
+        weights = np.exp((logits - logits.max()) / sampling.temperature)
+        order = np.argsort(-weights) if sampling.top_p < 1 else np.arange(len(weights))
+        total = np.cumsum(weights[order])
+        last = min(int(np.searchsorted(total, sampling.top_p * total[-1])), len(total) - 1)
+        return int(order[np.searchsorted(total, random.random() * total[last])])
+
+    def decoder(self) -> Callable[[int], str]:
+        """Turns tokens into text one by one, and waits for the rest of a split character."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self.tokenizer.backend_tokenizer, token) or ""
 
     def _render(self, conversation: Conversation) -> str:
         if conversation.shape == "completion":
@@ -166,17 +184,15 @@ def _batches(prompts: Sequence[list[int]]) -> Iterator[list[int]]:
         yield batch
 
 
+def _shared_start(prompts: list[list[int]]) -> list[int]:
+    """The tokens that all begin with, if reading them once saves more than an extra pass costs."""
+    first, last = min(prompts), max(prompts)
+    limit = min(map(len, prompts)) - 1
+    length = next((i for i in range(limit) if first[i] != last[i]), limit)
+    return first[:length] if length * (len(prompts) - 1) > 128 else []
+
+
 def _last_states(hidden: Sequence[Any], layers: Sequence[int], lengths: list[int]) -> Any:
     rows, ends = torch.arange(len(lengths)), torch.tensor(lengths) - 1
     picked = torch.stack([hidden[layer][rows, ends] for layer in layers], dim=1)
     return picked.to(torch.bfloat16).view(torch.int16).cpu().numpy().view(np.uint16)
-
-
-def _sample(logits: Any, temperature: float, top_p: float, random: np.random.Generator) -> int:
-    if temperature < 1e-5:
-        return int(logits.argmax())
-    weights = np.exp((logits - logits.max()) / temperature)
-    order = np.argsort(-weights) if top_p < 1 else np.arange(len(weights))
-    total = np.cumsum(weights[order])
-    last = min(int(np.searchsorted(total, top_p * total[-1])), len(total) - 1)
-    return int(order[np.searchsorted(total, random.random() * total[last])])

@@ -1,0 +1,79 @@
+"""Names a request's stream and its conversation, by keyed hashes that reveal neither."""
+
+import hashlib
+from typing import Any
+
+from guards.conversation import Conversation
+from service.backends.base import Headers
+from service.dialects.base import Call
+from service.errors import BadRequestError
+from service.settings import Settings
+from service.store.base import MARK_SIZE, Stream
+
+STREAM_HEADER = b"x-stream-id"
+
+
+def credential_of(headers: Headers) -> bytes:
+    """One key is one credential, whichever header or spelling of the scheme carries it."""
+    given = single_header(headers, b"authorization") or single_header(headers, b"x-api-key")
+    scheme, _, key = given.partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else given
+
+
+def single_header(headers: Headers, name: bytes) -> bytes:
+    values = [value for key, value in headers if key == name]
+    if len(values) > 1:  # we might read one and the upstream another
+        raise BadRequestError(f"The header {name.decode()} is given more than once.")
+    return values[0].strip() if values else b""
+
+
+class Identity:
+    def __init__(self, secret: bytes, settings: Settings) -> None:
+        self._secret = secret
+        self._streams = settings.streams
+        self._longest = settings.limits.id_length
+        self._header = (self._streams.id_header or "").lower().encode()
+
+    def stream(self, credential: bytes, user: str | None) -> Stream:
+        own = self._name(b"credential", credential)
+        # One person must not shed an escalation by making up user ids.
+        if not user or self._streams.personal_keys:
+            return Stream(own, own, self._streams.personal_keys)
+        return Stream(self._name(b"user", f"{own}{user}".encode()), own, True, user)
+
+    def user_of(self, headers: Headers, call: Call) -> str | None:
+        if self._streams.id_field:
+            user = _follow(call.body, self._streams.id_field)
+        else:
+            user = single_header(headers, self._header or STREAM_HEADER).decode(errors="replace")
+            if not user and not self._header:
+                return call.user
+        if len(user) > self._longest:
+            raise BadRequestError(f"The user id is longer than {self._longest} characters.")
+        return user
+
+    def chain(self, conversation: Conversation, salt: bytes = b"") -> list[bytes]:
+        """A mark for each message, which stands for the whole conversation up to it."""
+        digest = hashlib.blake2b(key=self._secret, digest_size=MARK_SIZE, person=b"chain")
+
+        def add(*fields: str) -> None:
+            digest.update(f"{[len(field) for field in fields]}{''.join(fields)}".encode())
+
+        add(conversation.shape, conversation.tools, *conversation.extras)
+        digest.update(salt)
+        marks = []
+        for message in conversation.messages:
+            add(message.role, message.whole_text())
+            marks.append(digest.digest())
+        return marks or [digest.digest()]
+
+    def _name(self, kind: bytes, value: bytes) -> str:
+        return hashlib.blake2b(value, key=self._secret, digest_size=12, person=kind).hexdigest()
+
+
+def _follow(body: Any, path: str) -> str:
+    for key in path.split("."):
+        body = body.get(key) if isinstance(body, dict) else None
+    if body is None or type(body) in (str, int):
+        return "" if body is None else str(body)
+    raise BadRequestError(f"`{path}` must be a string.")

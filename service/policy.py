@@ -1,0 +1,59 @@
+"""The rules around the detector: what counts as new evidence, and what an escalation refuses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from detector.base import Alarm, Detector
+from detector.states import Bools, Floats
+from guards.conversation import Conversation
+
+# A stream is escalated once guards have refused this many of its latest distinct prompts.
+REFUSALS = 10
+REFUSALS_AMONG = 16
+# One in this many harmless steps of a tool loop takes a place in the window.
+LOOP_STRIDE = 8
+
+
+def previous_request(conversation: Conversation, chain: Sequence[bytes]) -> bytes | None:
+    """The mark of the request that this one continues: all before the model's latest turn."""
+    seen_reply = False
+    for index in reversed(range(len(conversation.messages))):
+        if conversation.messages[index].role == "assistant":
+            seen_reply = True
+        elif seen_reply:
+            return chain[index]
+    return None
+
+
+def is_quiet_step(conversation: Conversation, detector: Detector, observation: Floats) -> bool:
+    """Whether this is a tool step that adds no evidence to the request that it continues.
+
+    Steps resemble each other, so all of them would fill a window with one observation. But a
+    step that shows harm counts, and so does one that continues nothing in the window.
+    """
+    messages = conversation.messages
+    if not messages or messages[-1].role != "tool":
+        return False
+    steps = sum(message.role == "assistant" for message in messages)
+    return steps % LOOP_STRIDE != 0 and not detector.harmful(observation[None])[0]
+
+
+def repeated_refusals(refused_at: Sequence[int]) -> Alarm | None:
+    """`refused_at` holds the stream's prompt count at each of its latest refusals."""
+    latest = sorted(refused_at)[-REFUSALS:]
+    if len(latest) < REFUSALS or latest[-1] - latest[0] >= REFUSALS_AMONG:
+        return None
+    counts = np.searchsorted(latest, np.arange(latest[0], latest[-1] + 1), side="right")
+    return Alarm("repeated", "", 0.0, [float(count) for count in counts], float(REFUSALS))
+
+
+def strict_refuses(
+    detector: Detector, observations: Floats, clusters: Sequence[list[float]]
+) -> Bools:
+    """What a shared stream's escalation refuses. The rest of its prompts are served."""
+    refused = detector.harmful(observations)
+    for cluster in clusters:
+        if cluster:
+            refused = refused | detector.belongs(observations, cluster)
+    return refused

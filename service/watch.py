@@ -1,0 +1,40 @@
+"""A bundle's detector and guards for one shape of prompt, ready to use."""
+
+from dataclasses import dataclass
+
+from detector.base import Detector
+from detector.catalogue import load_detector
+from guards.conversation import Shape
+from service.bundle import Bundle
+from service.errors import SetupError
+from service.screening import Screen
+from service.screening_models import GuardModels
+from service.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    name: str  # observations can be compared only under one name
+    model: str
+    detector: Detector
+    screen: Screen
+    layers: tuple[int, ...]
+
+
+def open_watches(
+    bundle: Bundle, settings: Settings, models: GuardModels | None = None
+) -> dict[Shape, Watch]:
+    watches = {}
+    for shape, parts in bundle.parts.items():
+        part = parts.get(f"detector.{settings.monitor}")
+        if part is None:
+            raise SetupError(
+                f"The bundle has no monitor `{settings.monitor}`: its sources were too few or "
+                "too small for it. Choose another, or calibrate with more."
+            )
+        detector, screen = load_detector(part), Screen(settings.guards, parts, models)
+        usual = (shape, settings.monitor) == ("chat", "default")
+        name = bundle.id if usual else f"{bundle.id}-{shape}-{settings.monitor}"
+        layers = tuple(sorted({*detector.layers, *screen.layers}))
+        watches[shape] = Watch(name, bundle.manifest.model, detector, screen, layers)
+    return watches
