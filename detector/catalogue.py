@@ -7,7 +7,10 @@ from detector.sample import Sample
 
 
 def fit_detectors(sample: Sample, seed: int) -> dict[str, Part]:
-    return {"default": fit_default(sample, seed).pack(), **fit_paper(sample, seed)}
+    # The paper's monitors go first: they need more rows, so their message names the larger count.
+    detectors: dict[str, Detector] = {**fit_paper(sample, seed)}
+    detectors["default"] = fit_default(sample, seed)
+    return {name: detector.pack() for name, detector in detectors.items()}
 
 
 def load_detector(part: Part) -> Detector:
