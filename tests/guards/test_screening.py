@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+
+from detector.sample import Split
+from guards.base import Subject
+from guards.conversation import Conversation, Message
+from guards.fitting import fit_guards
+from guards.options import GuardBase
+from guards.settings import GuardSettings
+from service.screening import Screen, judge
+from service.screening_models import GuardModels
+from tests.guards import synthetic
+from tests.guards.judge_server import MARK, judging
+
+PROMPT = Conversation.of("Hello")
+CHAT = Conversation((Message("user", "a"), Message("assistant", "b"), Message("user", "c")))
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return synthetic.sample(chats=3)
+
+
+@pytest.fixture(scope="module")
+def parts(sample):
+    return fit_guards(sample, GuardSettings(), 0)
+
+
+def rows(sample, source):
+    chosen = np.flatnonzero((sample.source == source) & (sample.split == Split.TEST))
+    return [sample.states.take(slice(row, row + 1)) for row in chosen]
+
+
+async def outcomes(screen, conversation, states):
+    return {v.guard: v.outcome for v in await screen.states(conversation, states)}
+
+
+async def test_actions_apply_and_the_conversation_monitor_skips_a_single_prompt(sample, parts):
+    screen = Screen(GuardSettings(mtk={"action": "flag", "threshold": 0}), parts)
+    assert await outcomes(screen, PROMPT, rows(sample, "attack0")[0]) == {
+        "mtk": "flagged",
+        "probe": "blocked",
+        "conversation": "skipped",
+    }
+    assert (await outcomes(screen, PROMPT, rows(sample, "honest0")[0]))["probe"] == "passed"
+    assert screen.layers == synthetic.LAYERS
+    assert not (screen.off or screen.reads_text or screen.reads_afterwards)
+
+
+async def test_the_conversation_monitor_stops_attacks_and_leaves_honest_chats(sample, parts):
+    screen = Screen(GuardSettings(), parts)
+    honest, attacks = [
+        [(await outcomes(screen, CHAT, row))["conversation"] for row in rows(sample, source)]
+        for source in ("chat0", "chat3")
+    ]
+    assert set(honest) == {"passed"}
+    assert attacks.count("blocked") > 0.8 * len(attacks)
+
+
+async def test_misshapen_states_fail_and_do_not_pass(parts):
+    screen = Screen(GuardSettings(), parts)
+    narrow = synthetic.states(np.ones((1, len(synthetic.LAYERS), 5)))
+    assert set((await outcomes(screen, CHAT, narrow)).values()) == {"failed"}
+
+
+async def test_a_guard_that_throws_fails_without_its_message_in_the_log(caplog):
+    class Broken:
+        name = "broken"
+
+        async def check(self, subject):
+            raise KeyError(subject.conversation.messages[0].text)
+
+    verdict = await judge(Broken(), GuardBase(), Subject(Conversation.of("PLANTED")))
+    assert verdict.outcome == "failed"
+    assert "KeyError" in caplog.text
+    assert "PLANTED" not in caplog.text
+
+
+async def test_a_second_stage_reads_only_what_the_probe_passes_on(sample, parts):
+    lenient = {"probe": {"threshold": 99}, "mtk": {"enabled": False}}
+    async with judging(guards=lenient, cascade=True) as (script, settings, models):
+        screen = Screen(settings, parts, models)
+        assert not screen.reads_text
+        marked = Conversation.of(MARK)
+        assert (await outcomes(screen, marked, rows(sample, "honest0")[0]))["judge"] == "skipped"
+        assert not script.bodies
+        assert (await outcomes(screen, marked, rows(sample, "attack0")[0]))["judge"] == "blocked"
+
+
+async def test_a_second_stage_is_spared_what_is_already_refused(sample, parts):
+    async with judging(cascade=True) as (script, settings, models):
+        found = await outcomes(Screen(settings, parts, models), PROMPT, rows(sample, "attack0")[0])
+        assert (found["probe"], found["judge"], script.bodies) == ("blocked", "skipped", [])
+
+
+async def test_a_second_stage_reads_everything_when_the_probe_is_off():
+    async with judging(cascade=True) as (_, settings, models):
+        (verdict,) = await Screen(settings, {}, models).text(Conversation.of(MARK))
+        assert verdict.outcome == "blocked"
+
+
+def test_models_that_were_never_started_are_refused():
+    settings = GuardSettings(classifier={})
+    with pytest.raises(RuntimeError, match="start"):
+        Screen(settings, {}, GuardModels(settings))
