@@ -82,5 +82,5 @@ class GuardModels:
 
     def _connect(self, root: str, key: SecretStr | None) -> JsonEndpoint:
         endpoint = JsonEndpoint(root, key)
-        self._open.push_async_callback(endpoint.close)
+        self._open.push_async_callback(endpoint.server.close)
         return endpoint
