@@ -1,0 +1,122 @@
+"""A connection to Redis, Sentinel or Cluster, with a deadline on every call."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from service.errors import SetupError, UnavailableError
+
+CONNECTIONS = 32
+Argument = str | bytes | int | float
+_FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+
+class Script:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+class RedisLink:
+    def __init__(self, url: str, deadline: float) -> None:
+        self._deadline = deadline
+        self._turns = asyncio.Semaphore(CONNECTIONS)
+        self._sentinel: Sentinel | None = None
+        try:
+            self._client = self._open(url)
+        except (ValueError, TypeError):
+            # The cause would quote the address, and so the password.
+            raise SetupError(
+                "Bad `redis` address. Expected redis://[:PASSWORD@]HOST:PORT[/DB], "
+                "redis+sentinel://[:PASSWORD@]HOST:PORT,.../NAME or "
+                "redis+cluster://[:PASSWORD@]HOST:PORT,... (rediss for TLS), with special "
+                "characters in the password percent-encoded."
+            ) from None
+
+    async def call(self, *command: Argument) -> Any:
+        return await self._bounded(self._client.execute_command, *command)
+
+    async def run(self, script: Script, keys: Sequence[str], *arguments: Argument) -> Any:
+        return await self._bounded(self._evaluate, script, len(keys), *keys, *arguments)
+
+    async def each(self, commands: Sequence[Sequence[Argument]]) -> list[Any]:
+        """In one round trip, and not atomically."""
+        return list(await self._bounded(self._pipeline, commands)) if commands else []
+
+    async def run_replicated(self, script: Script, keys: Sequence[str], *values: Argument) -> Any:
+        """Under Sentinel, give a replica a moment to receive the write before a failover can."""
+        if not self._sentinel:
+            return await self.run(script, keys, *values)
+        wait = "WAIT", 1, max(int(self._deadline * 200), 1)
+        return (await self.each([("EVAL", script.source, len(keys), *keys, *values), wait]))[0]
+
+    async def close(self) -> None:
+        for client in (self._client, *(self._sentinel.sentinels if self._sentinel else ())):
+            await client.aclose()
+
+    async def _bounded(self, work: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(self._deadline), self._turns:
+                return await work(*arguments)
+        except _FAULTS as error:
+            # A failed pipeline's message quotes the command, which may hold a prompt.
+            cause = str(error).rpartition("caused error: ")[2]
+            cause = cause or f"no answer within {self._deadline:g} s"
+            raise UnavailableError("store", f"Redis: {cause}") from None
+
+    async def _evaluate(self, script: Script, *arguments: Argument) -> Any:
+        try:
+            return await self._client.execute_command("EVALSHA", script.sha, *arguments)
+        except exceptions.NoScriptError:
+            return await self._client.execute_command("EVAL", script.source, *arguments)
+
+    async def _pipeline(self, commands: Sequence[Sequence[Argument]]) -> Any:
+        pipeline = self._client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        return await pipeline.execute()
+
+    def _open(self, url: str) -> Any:
+        parts = urlsplit(url)
+        scheme, _, topology = parts.scheme.partition("+")
+        # One retry replaces a connection that a restart has closed.
+        options: dict[str, Any] = {"protocol": 2, "retry": Retry(NoBackoff(), 1)}
+        if not topology:
+            return Redis.from_url(url, socket_timeout=None, **options)
+        login, _, hosts = parts.netloc.rpartition("@")
+        username, _, password = login.partition(":")
+        nodes = [_address(host) for host in hosts.split(",")]
+        query = dict(parse_qsl(parts.query))
+        sentinel_password = query.pop("sentinel_password", None)
+        tls: dict[str, Any] = {"ssl": scheme == "rediss", **query}
+        options |= {"username": unquote(username) or None, "password": unquote(password) or None}
+        # Short enough to ask another node within the deadline, when one is frozen.
+        patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._deadline / 3)
+        if topology == "cluster":
+            starts = [ClusterNode(*node) for node in nodes]
+            return RedisCluster(
+                startup_nodes=starts, require_full_coverage=False, **options, **tls, **patience
+            )
+        name, _, database = parts.path.strip("/").partition("/")
+        if topology != "sentinel" or not name:
+            raise ValueError
+        asking = {"password": sentinel_password, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+        self._sentinel = Sentinel(nodes, sentinel_kwargs=asking | tls | patience)  # type: ignore[no-untyped-call]
+        return self._sentinel.master_for(
+            name, db=int(database or 0), socket_timeout=None, **options, **tls
+        )
+
+
+def _address(host: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{host}")
+    if not (parts.hostname and parts.port):
+        raise ValueError
+    return parts.hostname, parts.port

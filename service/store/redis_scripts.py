@@ -1,0 +1,156 @@
+"""The atomic steps on Redis. Each touches keys of one slot, so all of them run on Cluster.
+
+A stream is one hash. A window called N is its fields m:N (marks), d:N (data), n:N (total) and
+t:N (time of last use).
+"""
+
+from service.store.base import MARK_SIZE
+from service.store.engine import MOST_CLOSED
+from service.store.redis_link import Script
+
+REINDEX_SECONDS = 30  # how far the list of streams may lag behind a stream's last request
+
+# ARGV starts with: the time, the idle limit in seconds, and who the stream is.
+_STREAM = f"""
+local key, now, idle = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2])
+local state = redis.call('HMGET', key, 'epoch', 'escalation', 'closed', 'indexed', 'ticket')
+local epoch = state[1] or '0'
+
+local function find(marks, mark)
+    for at = 1, #marks, {MARK_SIZE} do
+        if marks:sub(at, at + {MARK_SIZE - 1}) == mark then return at end
+    end
+end
+
+local function drop_windows(before)
+    for _, field in ipairs(redis.call('HKEYS', key)) do
+        if field:sub(1, 2) == 't:' and tonumber(redis.call('HGET', key, field)) <= before then
+            local name = field:sub(3)
+            redis.call('HDEL', key, field, 'm:' .. name, 'd:' .. name, 'n:' .. name)
+        end
+    end
+end
+
+-- Returns 1 if the caller should now bring the index up to date.
+local function write(...)
+    redis.call('HSET', key, 'seen', ARGV[1], ...)
+    if not state[1] then redis.call('HSET', key, 'epoch', 0, 'first', ARGV[1], 'who', ARGV[3]) end
+    if not state[2] then redis.call('PEXPIRE', key, math.ceil(idle * 1000)) end
+    if state[4] and now - state[4] < math.min({REINDEX_SECONDS}, idle / 100) then return 0 end
+    redis.call('HSET', key, 'indexed', ARGV[1])
+    return 1
+end
+"""
+
+APPEND = Script(f"""{_STREAM}
+local name, mark, entry, follows, keep = ARGV[5], ARGV[6], ARGV[7], ARGV[8], tonumber(ARGV[9])
+local m, d, n, t = 'm:' .. name, 'd:' .. name, 'n:' .. name, 't:' .. name
+local window = redis.call('HMGET', key, m, d, n, t)
+local marks, data, total, added, due = '', '', 0, 0, 0
+if window[4] and now - window[4] < idle then
+    marks, data, total = window[1], window[2], tonumber(window[3])
+else
+    drop_windows(now - idle)
+end
+if epoch == ARGV[4] and not find(marks, mark) then
+    local at = find(marks, follows)
+    if at then
+        marks = marks:sub(1, at - 1) .. mark .. marks:sub(at + {MARK_SIZE})
+    else
+        marks = (marks .. mark):sub(-keep * {MARK_SIZE})
+        data = (data .. entry):sub(-keep * #entry)
+        total, added = total + 1, 1
+    end
+    due = write(m, marks, d, data, n, total, t, ARGV[1])
+    redis.call('HINCRBY', key, 'prompts', added)
+end
+return {{data, added, total, due, tonumber(epoch), state[2], state[3]}}
+""")
+
+ESCALATE = Script(f"""{_STREAM}
+if state[2] or (ARGV[4] ~= '' and ARGV[4] ~= epoch) then return {{state[2], state[5], 0}} end
+local due = write('escalation', ARGV[5], 'ticket', ARGV[6])
+redis.call('PERSIST', key)
+return {{ARGV[5], ARGV[6], due}}
+""")
+
+CLOSE = Script(f"""{_STREAM}
+local closed = state[3] or ''
+if epoch ~= ARGV[4] or find(closed, ARGV[5]) then return 0 end
+return write('closed', (closed .. ARGV[5]):sub(-{MOST_CLOSED * MARK_SIZE}))
+""")
+
+RELEASE = Script(f"""{_STREAM}
+if not state[1] or (ARGV[4] ~= '' and ARGV[4] ~= epoch) then return false end
+drop_windows(math.huge)
+redis.call('HDEL', key, 'escalation', 'ticket', 'closed', 'indexed')
+redis.call('HSET', key, 'epoch', epoch + 1, 'seen', ARGV[1])
+redis.call('PEXPIRE', key, math.ceil(idle * 1000))
+return state[5]
+""")
+
+CLEAR_WINDOWS = Script(f"{_STREAM} drop_windows(math.huge)")
+
+DROP_UNLESS_ESCALATED = """
+if redis.call('HEXISTS', KEYS[1], 'escalation') == 0 then return redis.call('DEL', KEYS[1]) end
+redis.call('HDEL', KEYS[1], 'indexed')
+"""
+
+# KEYS: "credential id" by the time last seen, and the number of streams for each credential.
+INDEX = Script("""
+if redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3]) == 1 then
+    redis.call('HINCRBY', KEYS[2], ARGV[2], 1)
+end
+""")
+
+# The lowest members of a sorted set: those under the score ARGV[1], or outside the top ARGV[2].
+_SURPLUS = """
+local excess = redis.call('ZCARD', KEYS[1]) - ARGV[2]
+local old = redis.call('ZCOUNT', KEYS[1], '-inf', '(' .. ARGV[1])
+local count = math.min(math.max(excess, old), tonumber(ARGV[3]))
+local members = count > 0 and redis.call('ZRANGE', KEYS[1], 0, count - 1) or {}
+"""
+
+UNINDEX = Script(f"""{_SURPLUS}
+for _, member in ipairs(members) do
+    local credential = member:match('^%S*')
+    redis.call('ZREM', KEYS[1], member)
+    if redis.call('HINCRBY', KEYS[2], credential, -1) <= 0 then
+        redis.call('HDEL', KEYS[2], credential)
+    end
+end
+return {{members, old}}
+""")
+
+# A collection's KEYS: its keys by score, its keys by name, and its values.
+SURPLUS = Script(f"{_SURPLUS} return members")
+
+_PUT = """
+for at = first, #ARGV, 3 do
+    redis.call('ZADD', KEYS[1], ARGV[at + 1], ARGV[at])
+    redis.call('ZADD', KEYS[2], 0, ARGV[at])
+    redis.call('HSET', KEYS[3], ARGV[at], ARGV[at + 2])
+end
+return 1
+"""
+
+PUT = Script(f"local first = 1 {_PUT}")
+
+SWAP = Script(f"""
+if (redis.call('HGET', KEYS[3], ARGV[2]) or '') ~= ARGV[1] then return 0 end
+local first = 2 {_PUT}
+""")
+
+DELETE = Script("""
+for _, key in ipairs(ARGV) do
+    redis.call('ZREM', KEYS[1], key)
+    redis.call('ZREM', KEYS[2], key)
+    redis.call('HDEL', KEYS[3], key)
+end
+""")
+
+PAGE = Script("""
+local values = redis.call('ZREVRANGE', KEYS[1], ARGV[1], ARGV[2])
+for at, key in ipairs(values) do values[at] = redis.call('HGET', KEYS[3], key) end
+return values
+""")
