@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 
 from guards.options import Action, GuardBase, Section, ServerRoot
+from guards.replies.settings import ExchangeSettings, SecretsSettings
 
 Rate = Annotated[float, Field(gt=0, le=0.5)]
 Check = Literal["prompt", "reply", "exchange"]
@@ -85,6 +86,10 @@ class GuardSettings(Section):
     classifier: ClassifierSettings = ClassifierSettings()
     judge: JudgeSettings = JudgeSettings()
     odd_input: OddInputSettings = OddInputSettings()
+
+    secrets: SecretsSettings = SecretsSettings()
+    exchange: ExchangeSettings = ExchangeSettings()
+    reply_window: Annotated[int, Field(ge=100)] = 800  # characters that a model reads at a time
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,5 @@
 """JSON that we and the upstream are sure to read alike, at a bounded cost."""
 
-import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -20,8 +19,6 @@ _KINDS = {
     bool: "true or false",
     int: "a whole number",
 }
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
-_SHORT_ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 
 
 def load(raw: bytes, nesting: int) -> Any:
@@ -74,18 +71,6 @@ def _limit_nesting(value: Any, nesting: int) -> None:
         if not level:
             return
     raise BadRequestError(f"The body is nested more than {nesting} levels deep.", "too_deep")
-
-
-def unescape(text: str) -> str:
-    """Resolve the escapes in JSON text, which may be broken or incomplete."""
-    return _ESCAPES.sub(_resolve, text) if "\\" in text else text
-
-
-def _resolve(match: re.Match[str]) -> str:
-    escape = match[0]
-    if escape[1] != "u":
-        return _SHORT_ESCAPES[escape[1]]
-    return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "replace")
 
 
 def field(holder: Json, key: str, kind: type[T]) -> T:

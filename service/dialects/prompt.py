@@ -7,7 +7,8 @@ from typing import Any
 import orjson
 
 from guards.conversation import Conversation, Message, Role, Shape, ToolCall
-from service.dialects.json_body import Json, field, load, unescape, unknown_keys
+from guards.replies.escapes import unescape
+from service.dialects.json_body import Json, field, load, unknown_keys
 from service.errors import BadRequestError
 from service.settings import Limits
 

@@ -112,19 +112,26 @@ class ResponsesWriter(BaseWriter):
         self.reason: Finish = "stop"
         self.sequence = 0
         self.item_id = "msg_" + request_id
-        self.place = {"item_id": self.item_id, "output_index": 0, "content_index": 0}
+        self.place: Json = {"item_id": self.item_id, "output_index": 0, "content_index": 0}
+        self.head: Json = {"id": "resp_" + request_id}
+        self.earlier: list[Json] = []
+
+    def resume(self, response: Json, events: int, items: int) -> None:
+        """Go on with a stream that the upstream began, instead of calling `start`."""
+        self.head, self.sequence, self.place["output_index"] = response, events, items
 
     def opening(self) -> bytes:
         response = self._response("in_progress", [])
-        return (
-            self._event("created", response=response)
-            + self._event("in_progress", response=response)
-            + self._event("output_item.added", output_index=0, item=self._item("in_progress", []))
-            + self._event("content_part.added", **self.place, part=text_part(""))
-        )
+        created = self.event("created", response=response)
+        return created + self.event("in_progress", response=response) + self.open_item()
+
+    def open_item(self) -> bytes:
+        index, item = self.place["output_index"], self._item("in_progress", [])
+        added = self.event("output_item.added", output_index=index, item=item)
+        return added + self.event("content_part.added", **self.place, part=text_part(""))
 
     def delta(self, piece: str) -> bytes:
-        return self._event("output_text.delta", **self.place, delta=piece, logprobs=[])
+        return self.event("output_text.delta", **self.place, delta=piece, logprobs=[])
 
     def finish(self, reason: Finish, tokens: int) -> bytes:
         self.reason, self.tokens = reason, tokens
@@ -134,7 +141,7 @@ class ResponsesWriter(BaseWriter):
         part = text_part("".join(self.pieces))
         status = "completed" if self.reason == "stop" else "incomplete"
         item = self._item(status, [part])
-        response = self._response(status, [item])
+        response = self._response(status, [*self.earlier, item])
         if self.reason in _INCOMPLETE:
             response["incomplete_details"] = {"reason": _INCOMPLETE[self.reason]}
         response["usage"] = {
@@ -147,14 +154,14 @@ class ResponsesWriter(BaseWriter):
         if not self.call.streamed:
             return orjson.dumps(response)
         return (
-            self._event("output_text.done", **self.place, text=part["text"], logprobs=[])
-            + self._event("content_part.done", **self.place, part=part)
-            + self._event("output_item.done", output_index=0, item=item)
+            self.event("output_text.done", **self.place, text=part["text"], logprobs=[])
+            + self.event("content_part.done", **self.place, part=part)
+            + self.event("output_item.done", output_index=self.place["output_index"], item=item)
             # Also when incomplete, as in vLLM: the SDK's stream helper knows no other ending.
-            + self._event("completed", response=response)
+            + self.event("completed", response=response)
         )
 
-    def _event(self, kind: str, **payload: Any) -> bytes:
+    def event(self, kind: str, **payload: Any) -> bytes:
         self.sequence += 1
         return named_event("response." + kind, sequence_number=self.sequence - 1, **payload)
 
@@ -169,15 +176,15 @@ class ResponsesWriter(BaseWriter):
 
     def _response(self, status: str, output: list[Json]) -> Json:
         return {
-            "id": "resp_" + self.request_id,
             "object": "response",
             "created_at": self.created,
             "model": self.call.model,
-            "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": output,
             "parallel_tool_calls": True,
             "tool_choice": "auto",
             "tools": [],
+            **self.head,
+            "status": status,
+            "output": output,
         }

@@ -1,0 +1,1 @@
+"""Checks of what the model writes."""

@@ -1,0 +1,26 @@
+"""The settings of the reply guards."""
+
+from pathlib import Path
+
+from pydantic import SecretStr, field_validator
+
+from guards.options import Action, GuardBase, Section
+from guards.replies.secrets import fold
+
+
+class SecretsSettings(Section):
+    values: tuple[SecretStr, ...] = ()
+    action: Action = "block"
+
+    @field_validator("values")
+    @classmethod
+    def _not_blank(cls, values: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        if not all(fold(value.get_secret_value()) for value in values):
+            raise ValueError("a protected string is blank")
+        return values
+
+
+class ExchangeSettings(GuardBase):
+    head: Path | None = None  # written by `persist3 train-exchange`
+    threshold: float | None = None  # instead of the trained one
+    device: str = "cpu"
