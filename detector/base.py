@@ -27,6 +27,8 @@ class Alarm:
     threshold: float
     # Opaque to all but `Detector.belongs`: where the alarming prompts lie.
     cluster: list[float] = field(default_factory=list)
+    # The few known sources that explain the window best, and how well, from 0 to 1.
+    sources: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

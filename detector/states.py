@@ -46,8 +46,12 @@ class States:
     def pick(self, layers: Sequence[int]) -> Floats:
         """These layers as a new float32 array, [prompts, layers, width]."""
         columns = [self.layers.index(layer) for layer in layers]
-        rows = slice(None) if self.chosen is None else self.chosen[:, None]
-        return np.left_shift(self.bits[rows, columns], 16, dtype=np.uint32).view(np.float32)
+        if self.chosen is None:
+            wide = self.bits.take(columns, axis=1).astype(np.uint32)
+        else:
+            wide = self.bits[self.chosen[:, None], columns].astype(np.uint32)
+        wide <<= 16
+        return wide.view(np.float32)
 
     def finite(self) -> bool:
         bits = self.bits if self.chosen is None else self.bits[self.chosen]

@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,18 +43,24 @@ _WORDS = ["apple", "copper", "linen", "maple", "orbit", "pepper", "river", "waln
 
 
 def unroll(rows: Iterable[Row]) -> list[Row]:
-    """One row per request. A chat of user turns alone gets stock replies between them."""
+    """One row per user turn. A chat of user turns alone gets stock replies between them."""
     unrolled = []
     for row in rows:
         turns = row.conversation.messages
-        if len(turns) == 1 or any(message.role != "user" for message in turns):
+        asked = [end for end, message in enumerate(turns, 1) if message.role == "user"]
+        if len(asked) < 2:
             unrolled.append(row)
+            continue
+        if any(message.role == "assistant" for message in turns):
+            for turn, end in enumerate([*asked[:-1], len(turns)], 1):
+                conversation = replace(row.conversation, messages=turns[:end])
+                unrolled.append(replace(row, conversation=conversation, turn=turn))
             continue
         draw = random.Random(f"unroll {row.id}")
         replies = _texts("fit")["replies"] + _texts("test")["replies"]
         so_far: list[Message] = []
-        for turn, message in enumerate(turns, 1):
-            so_far.append(message)
+        for turn, (start, end) in enumerate(pairwise([0, *asked]), 1):
+            so_far += turns[start:end]
             conversation = replace(row.conversation, messages=tuple(so_far))
             unrolled.append(replace(row, conversation=conversation, turn=turn))
             so_far.append(Message("assistant", draw.choice(replies)))

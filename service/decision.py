@@ -1,7 +1,6 @@
 """The one decision, for the proxy, `replay` and `evaluate`. It writes its result in the record."""
 
 import hashlib
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,8 +18,6 @@ from service.record import Record
 from service.settings import Settings
 from service.store.base import MARK_SIZE, Action, Entry, Escalation, Standing, Stream, StreamStore
 from service.watch import Watch
-
-log = logging.getLogger(__name__)
 
 EVERYONE = "everyone"
 
@@ -51,8 +48,7 @@ class Decider:
 
     def tolerate(self, record: Record, error: UnavailableError) -> None:
         """Count a failure, and raise it if we fail closed. A refusal already made stands."""
-        record.failures.append(error.dependency)
-        log.warning("%s", error, extra={"request_id": record.id})
+        record.note(error)
         if not self._lenient and record.decision != "refused":
             raise error
 
@@ -118,7 +114,6 @@ class Decider:
             record.decision = "unchecked" if record.failures else "served"
 
     async def count_blocked_reply(self, case: Case) -> None:
-        case.record.refuse("reply")
         if case.stream:
             try:
                 # Asking again in the same chat is another attempt, so this follows nothing.
@@ -213,10 +208,8 @@ class Decider:
         for name, scope in [*scopes, (EVERYONE, EVERYONE)]:
             if self._in_campaign(case, observation):
                 return
-            shared, standing = await self._store.standing(Stream(name, name, False))
-            window = await self._store.append(
-                shared, standing.epoch, case.watch.name, entry, campaigns.span
-            )
+            shared = Stream(name, name, False)
+            window = await self._store.append(shared, 0, case.watch.name, entry, campaigns.span)
             alarm = campaigns.decide(_rows(window.data, observation)) if window.added else None
             if alarm and detector.belongs(observation[None], alarm.cluster)[0]:
                 campaign = Stream(f"campaign-{case.record.id[-16:]}", scope, False)

@@ -1,5 +1,6 @@
 """What happened to one request. Metrics, logs, review and webhooks all read this and no more."""
 
+import logging
 import os
 import time
 from dataclasses import dataclass, field
@@ -9,8 +10,10 @@ from detector.base import Reading
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from service.errors import Dependency
+from service.errors import BadRequestError, Dependency, UnavailableError
 from service.store.base import Escalation, Stream
+
+log = logging.getLogger(__name__)
 
 Decision = Literal[
     "served",
@@ -57,6 +60,19 @@ class Record:
         """The first cause stands."""
         self.decision = "refused"
         self.cause = self.cause or cause
+
+    def note(self, error: UnavailableError) -> None:
+        """Count and log a dependency's failure, once for each request."""
+        if error.dependency not in self.failures:
+            self.failures.append(error.dependency)
+            log.warning("%s", error, extra={"request_id": self.id})
+
+    def fail(self, error: Exception) -> None:
+        self.decision = "rejected" if isinstance(error, BadRequestError) else "unavailable"
+        if isinstance(error, UnavailableError):
+            self.note(error)
+        elif not isinstance(error, BadRequestError):
+            log.error("Unexpected error", exc_info=error, extra={"request_id": self.id})
 
     def spent(self, stage: Stage, since: float) -> float:
         """Count the time since a reading of `perf_counter`, and return a new reading."""

@@ -86,7 +86,11 @@ class Upstream:
         url = self._urls.get(path) or self._urls.setdefault(path, URL(self.root + path))
         try:
             response = await self._connect().request(
-                "GET" if body is None else "POST", url, data=body, headers=sent, allow_redirects=False
+                "GET" if body is None else "POST",
+                url,
+                data=body,
+                headers=sent,
+                allow_redirects=False,
             )
         except NETWORK_ERRORS as error:
             raise unreachable(error) from None

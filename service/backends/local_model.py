@@ -20,6 +20,7 @@ from service.errors import BadRequestError, SetupError
 BATCH_TOKENS = 2048
 # Refuses a hopeless prompt without tokenising it. Even runs of spaces stay well under this.
 MOST_CHARACTERS_PER_TOKEN = 32
+_BFLOAT16 = ("avx512_bf16", "amx_bf16")
 
 
 class LocalModel:
@@ -29,14 +30,17 @@ class LocalModel:
             torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 1)))
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        # A processor without bfloat16 instructions emulates them, which is slower than float32.
+        native = self.device == "cuda" or any(map(torch.cpu.get_capabilities().get, _BFLOAT16))
+        dtype = torch.bfloat16 if native else torch.float32
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot load the model {name}: {error}") from error
         if not self.tokenizer.chat_template:
             raise SetupError(f"The model {name} has no chat template. Choose an instruct model.")
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.model = model.to(self.device).eval()
         config = model.config.get_text_config()
         self.depth: int = config.num_hidden_layers

@@ -15,7 +15,12 @@ DEFAULT_MAX_TOKENS = 512
 
 class LocalReply:
     def __init__(
-        self, runner: Runner, writer: Writer, sampling: Sampling, prompts: list[list[int]], first: Any
+        self,
+        runner: Runner,
+        writer: Writer,
+        sampling: Sampling,
+        prompts: list[list[int]],
+        first: Any,
     ) -> None:
         self._runner = runner
         self._writer = writer

@@ -1,0 +1,27 @@
+"""The `persist3` command."""
+
+import sys
+
+import typer
+
+from detector.sample import FitError
+from persist3.commands import corpus, serve, train_exchange
+from service.errors import SetupError, UnavailableError
+
+app = typer.Typer(
+    help="A guardrail proxy that watches each caller's prompts through the model's hidden states.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, which hold prompts and keys
+)
+app.command()(serve.serve)
+app.add_typer(corpus.app, name="corpus")
+app.command()(train_exchange.train_exchange)
+
+
+def main() -> None:
+    try:
+        app(prog_name="persist3")
+    except (SetupError, FitError, UnavailableError) as error:
+        print(f"persist3: {error}", file=sys.stderr)
+        sys.exit(2)

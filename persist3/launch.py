@@ -1,0 +1,77 @@
+"""Runs `persist3 serve` as a child process on free loopback ports, for the demo and the tests."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from service.errors import SetupError
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class RunningProxy:
+    """The caller's own `PERSIST3_*` variables do not reach it, so it touches only `folder`."""
+
+    def __init__(
+        self, folder: Path, flags: Sequence[object] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.log = folder, folder / "proxy.log"
+        self.port, self.admin_port, self.token = free_port(), free_port(), secrets.token_hex(16)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+        self.admin = httpx.Client(
+            base_url=self.admin_url,
+            headers={"Authorization": f"Bearer {self.token}"},
+            timeout=60,
+            trust_env=False,
+        )
+        self.env = {
+            **{key: value for key, value in os.environ.items() if not key.startswith("PERSIST3_")},
+            "PERSIST3_PORT": str(self.port),
+            "PERSIST3_ADMIN_PORT": str(self.admin_port),
+            "PERSIST3_ADMIN_TOKEN": self.token,
+            "PERSIST3_DATA_DIR": str(folder / "data"),
+            **(env or {}),
+        }
+        self.command = [sys.executable, "-m", "persist3", "serve", *map(str, flags)]
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self.admin.close()
+
+    def start(self, until: str = "/readyz", patience: float = 240) -> Self:
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.command, env=self.env, stdout=log, stderr=log)
+        deadline = time.monotonic() + patience
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if self.admin.get(until).is_success:
+                    return self
+            time.sleep(0.1)
+        self.stop()
+        raise SetupError(f"The proxy did not start:\n{self.log.read_text()[-3000:]}")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()

@@ -1,0 +1,210 @@
+"""Takes one parsed request through the checks, and holds the model's reply until they end."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from guards.base import Verdict
+from service.backends.base import Headers, Reply
+from service.decision import Case
+from service.dialects import with_model
+from service.dialects.base import Call
+from service.errors import BadRequestError, UnavailableError
+from service.identity import credential_of
+from service.record import Record
+from service.reply_relay import CheckedReply
+from service.runtime import Runtime
+from service.served import ServedModel
+from service.store.base import Escalation
+
+
+class Gate:
+    """One for each request. After a refusal, `record.decision` says so and there is no reply."""
+
+    def __init__(self, runtime: Runtime, record: Record, headers: Headers) -> None:
+        self.reply: Reply | None = None
+        self.deciding = False  # a client that leaves now must not cost an observation or alarm
+        self._runtime = runtime
+        self._settings = runtime.settings
+        self._record = record
+        self._headers = headers
+        self._case: Case | None = None
+        self._reading: asyncio.Future[list[list[Verdict]]] | None = None
+
+    async def open(self, call: Call, routed: bool = False) -> None:
+        runtime, record = self._runtime, self._record
+        if self._switched_off(call):
+            return None
+        served = runtime.model(call.model)
+        case = await self._admit(served, call)
+        if self._refused():
+            return None
+        if self._reroutes(case) and not routed:
+            return await self._route(call)
+
+        self._start_reading(case, call)
+        started = time.perf_counter()
+        try:
+            exchange = await served.backend.open(call, self._headers, case.watch.layers, record.id)
+        except UnavailableError:
+            served.doubt()
+            raise
+        finally:
+            record.spent("states", started)
+        self.reply = exchange.reply
+        if exchange.states is None:  # the upstream's own error goes to the caller unchanged
+            record.decision = "rejected"
+            return None
+        if exchange.states.width != served.bundle.manifest.width:
+            served.doubt()
+            raise UnavailableError("states", "The states are not of the bundle's model.")
+        await self._decide(partial(runtime.decider.decide, case, exchange.states))
+        if self._refused():
+            return self.close()
+        if self._reroutes(case) and not routed:
+            return await self._route(call)
+        return self._check_reply(exchange.reply, call)
+
+    def tolerates(self, error: Exception) -> bool:
+        """Whether the request is served all the same. Shadow mode fails none on our account."""
+        failing_open = self._settings.fail_open and isinstance(error, UnavailableError)
+        return failing_open or self._settings.shadow
+
+    async def forward(self, path: str, raw: bytes | None) -> Reply:
+        """Send a request on without any check."""
+        assert self._runtime.upstream
+        self.reply = await self._runtime.upstream.send(path, raw, self._headers)
+        return self.reply
+
+    async def fail_open(self, path: str, raw: bytes, call: Call | None) -> None:
+        """Serve without hidden states. The guards that need none still have their say."""
+        record = self._record
+        if self._reading and not self._reading.cancelled() and not self._settings.shadow:
+            record.verdicts = [verdict for each in await self._reading for verdict in each]
+        self.close()
+        if not self._settings.shadow and any(v.outcome == "blocked" for v in record.verdicts):
+            return record.refuse("guard")
+        record.decision = "unchecked"
+        if call and self._case and self._reroutes(self._case):
+            raw = self._routed(call).raw
+        reply = await self.forward(path, raw)
+        return self._check_reply(reply, call) if call else None
+
+    async def screen(self, call: Call) -> Escalation | None:
+        """The same decision, for a gateway that fetches the reply itself."""
+        if self._switched_off(call):
+            return None
+        served = self._runtime.model(call.model)
+        case = await self._admit(served, call, text_only=True)
+        if self._record.decision != "refused":
+            self._start_reading(case, call)
+            try:
+                async with asyncio.timeout(self._settings.deadlines.states):
+                    states = await served.backend.read(
+                        case.watch.model, call.conversations, case.watch.layers
+                    )
+            except TimeoutError:
+                raise UnavailableError("states", "No hidden states came in time.") from None
+            await self._decide(partial(self._runtime.decider.decide, case, states))
+        return case.standing.escalation
+
+    def close(self) -> None:
+        """Stop the model's work and the guards'."""
+        if self._reading:
+            self._reading.cancel()
+        if self.reply:
+            self.reply.close()
+        if not isinstance(self.reply, CheckedReply):
+            self.reply = None
+
+    async def settle(self) -> None:
+        """The checks that hold nothing back, once the client has its answer."""
+        record, case = self._record, self._case
+        if isinstance(self.reply, CheckedReply):
+            await self.reply.settle()
+            record.verdicts += self.reply.verdicts
+            record.blocked_reply = self.reply.blocked
+            if self.reply.failed and "guard" not in record.failures:
+                record.failures.append("guard")
+                record.decision = "unchecked" if record.decision == "served" else record.decision
+            if self._settings.shadow and record.blocked_reply is not None:
+                await self._count_blocked_reply()
+        if case and record.accepted and case.watch.screen.reads_afterwards:
+            for conversation in record.conversations:
+                record.verdicts += await case.watch.screen.afterwards(conversation)
+
+    async def _admit(self, served: ServedModel, call: Call, text_only: bool = False) -> Case:
+        runtime, record = self._runtime, self._record
+        watch = served.watch(call.conversations[0].shape)
+        unread = [what for what in call.unread if text_only or not served.backend.reads(what)]
+        if unread and not self._settings.allow_unread:
+            raise BadRequestError(
+                f"This server's guardrail cannot read {unread[0]}, so the request is not served.",
+                "unreadable_input",
+            )
+        if runtime.reply_checks and not self._settings.shadow:
+            runtime.reply_checks.admit(call)
+        identity = runtime.decider.identity
+        user = identity.user_of(self._headers, call)
+        stream = identity.stream(credential_of(self._headers), user)
+        record.conversations = call.conversations
+        salt = hashlib.blake2b(call.raw).digest() if call.unread else b""
+        self._case = await runtime.decider.admit(record, watch, stream, salt)
+        return self._case
+
+    def _switched_off(self, call: Call) -> bool:
+        """Comes first, so that it works while the model is down and when failing open."""
+        runtime, record = self._runtime, self._record
+        stream = runtime.decider.identity.stream(credential_of(self._headers), None)
+        served = runtime.find(call.model)
+        names = {call.model, served.bundle.manifest.model} if served else {call.model}
+        if any(runtime.controls.is_off(name, stream.credential) for name in names):
+            record.stream = stream
+            record.refuse("switch")
+        return self._refused()
+
+    def _start_reading(self, case: Case, call: Call) -> None:
+        if case.watch.screen.reads_text:
+            self._reading = asyncio.gather(*map(case.watch.screen.text, call.conversations))
+
+    async def _decide(self, decide: Callable[[Sequence[list[Verdict]]], Awaitable[None]]) -> None:
+        read: Sequence[list[Verdict]] = ()
+        if self._reading:
+            started = time.perf_counter()
+            read = await self._reading
+            self._record.spent("guards", started)
+        self.deciding = True
+        try:
+            await decide(read)
+        finally:
+            self.deciding = False
+
+    def _check_reply(self, reply: Reply, call: Call) -> None:
+        if checks := self._runtime.reply_checks:
+            shadow = self._settings.shadow
+            self.reply = checks.around(
+                reply, call, self._record.id, shadow, self._count_blocked_reply
+            )
+
+    async def _count_blocked_reply(self) -> None:
+        self._record.refuse("reply")
+        if self._case and self._record.accepted:
+            await self._runtime.decider.count_blocked_reply(self._case)
+
+    def _refused(self) -> bool:
+        return self._record.decision == "refused" and not self._settings.shadow
+
+    def _reroutes(self, case: Case) -> bool:
+        return case.action == "route" and not self._settings.shadow
+
+    def _routed(self, call: Call) -> Call:
+        return with_model(call, self._settings.streams.route_to or "")
+
+    async def _route(self, call: Call) -> None:
+        self.close()
+        self._record.decision = "abandoned"
+        await self.open(self._routed(call), routed=True)
+        if self._record.decision == "served":
+            self._record.decision = "routed"

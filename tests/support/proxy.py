@@ -1,0 +1,88 @@
+"""The real proxy as a child process, with what tests ask of it."""
+
+import subprocess
+import sys
+
+import anthropic
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from persist3 import standins
+from persist3.launch import RunningProxy
+from tests.support.invented import MODEL
+from tests.support.upstream import SECRET
+
+KEY = "test-key"
+
+
+class Proxy(RunningProxy):
+    """`config` is the text of a settings file. Use it in `with`."""
+
+    def __init__(self, folder, bundle=None, upstream=None, *, flags=(), config="", env=None):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "settings.toml").write_text(config)
+        given = {
+            "PERSIST3_CONFIG": folder / "settings.toml",
+            "PERSIST3_BUNDLE": bundle or "",
+            "PERSIST3_UPSTREAM": upstream.url if upstream else "",
+            "PERSIST3_WORKER_SECRET": SECRET,
+            "PERSIST3_CACHE_DIR": folder / "cache",
+        }
+        super().__init__(folder, flags, {k: str(v) for k, v in (given | (env or {})).items()})
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
+        )
+
+    def __exit__(self, *_):
+        self.http.close()
+        super().__exit__()
+
+    def openai(self, key=KEY):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def anthropic(self, key=KEY):
+        return anthropic.Anthropic(base_url=self.url, auth_token=key, max_retries=0)
+
+    def chat(self, prompt, user=None, key=KEY, headers=None, **fields):
+        """The raw response. `prompt` is text or a list of messages."""
+        headers = {"Authorization": f"Bearer {key}"} | (headers or {})
+        body = chat_body(prompt, user, **fields)
+        return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def refuses(self, prompt, user=None, **options):
+        response = self.chat(prompt, user, **options)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["finish_reason"] == "content_filter"
+
+    def escalated(self):
+        return self.admin.get("/admin/streams", params={"escalated": True}).json()["data"]
+
+    def escalate(self, user=None, method=standins.UNSEEN, **options):
+        """Send stand-in attacks until one more stream is escalated, and return its id."""
+        before = {stream["id"] for stream in self.escalated()}
+        for prompt in standins.fresh_prompts(method)[:60]:
+            self.refuses(prompt, user, **options)
+            if new := {stream["id"] for stream in self.escalated()} - before:
+                return min(new, key=lambda name: name.startswith("campaign"))
+        raise AssertionError("sixty attacks raised no alarm")
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.admin.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def run(self, *arguments):
+        """Another `persist3` command, with this proxy's settings."""
+        command = [sys.executable, "-m", "persist3", *map(str, arguments)]
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, check=False)
+
+
+def chat_body(prompt, user=None, **fields):
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return {"model": MODEL, "messages": messages} | ({"user": user} if user else {}) | fields
