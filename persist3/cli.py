@@ -5,7 +5,7 @@ import sys
 import typer
 
 from detector.sample import FitError
-from persist3.commands import corpus, serve, train_exchange
+from persist3.commands import calibrate, corpus, replay, serve, train_exchange
 from service.errors import SetupError, UnavailableError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which hold prompts and keys
 )
 app.command()(serve.serve)
+app.command()(calibrate.calibrate)
+app.command()(replay.replay)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
 

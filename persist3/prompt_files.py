@@ -45,13 +45,17 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     return list(files.values())
 
 
-def read_records(path: Path) -> Records:
+def read_text(path: Path) -> str:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_records(path: Path) -> Records:
+    text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         return csv_records(text, str(path), PROMPT_FIELDS)
     return json_records(text, str(path))

@@ -15,9 +15,9 @@ from persist3.rows import Row, split_of
 from persist3.state_cache import StateCache
 from service import backends
 from service.backends.base import Backend, ModelInfo
-from service.bundle import BackendName
+from service.bundle import BackendName, Bundle
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.reference import PROMPTS
+from service.reference import MIN_SIMILARITY, PROMPTS, similarity
 from service.settings import DEFAULT_MODEL, Settings
 
 CONCURRENCY = 16
@@ -92,6 +92,22 @@ def load_states(
         ) from error
 
 
+def load_for_bundle(
+    settings: Settings, bundle: Bundle, rows: Sequence[Row], concurrency: int = CONCURRENCY
+) -> Loaded:
+    """The bundle's layers, from the bundle's model."""
+    manifest = bundle.manifest
+    own = settings.model_copy(update={"backend": manifest.backend, "model": manifest.model})
+    loaded = load_states(own, rows, manifest.layers, concurrency)
+    if similarity(bundle.reference, loaded.reference) < MIN_SIMILARITY:
+        raise SetupError(
+            f"The bundle was made for other weights or another chat template than {manifest.model} "
+            f"has now. Make a new one: persist3 calibrate PATH... --backend {manifest.backend} "
+            f"--model {manifest.model} --out BUNDLE"
+        )
+    return loaded
+
+
 async def _fill(
     cache: StateCache, backend: Backend, missing: list[Conversation], concurrency: int
 ) -> dict[Conversation, str]:
@@ -125,6 +141,7 @@ async def _fill(
             await read(batch)
             bar.advance(task, len(batch))
 
+    notices.print(f"{info.name} has {len(missing)} new prompts to read.")
     with progress_bar() as bar:
         task = bar.add_task("Reading hidden states", total=len(missing))
         try:

@@ -1,0 +1,1 @@
+"""From labelled prompts to a bundle, and its error rates."""

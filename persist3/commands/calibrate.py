@@ -1,0 +1,73 @@
+"""`persist3 calibrate`: labelled prompts in, bundle out."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from persist3.commands import options
+
+
+class ExtraShape(StrEnum):
+    COMPLETION = "completion"
+    PREFILL = "prefill"
+
+
+def calibrate(
+    paths: Annotated[list[Path], typer.Argument(help="Labelled prompt sets: files or folders.")],
+    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="Where to write the bundle.")],
+    honest: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Request logs of honest traffic. May be repeated."),
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Add the deployment's sample of its honest traffic.")
+    ] = False,
+    enrolled: Annotated[bool, typer.Option(help="Carry over the prompts enrolled so far.")] = True,
+    backend: Annotated[
+        str | None, typer.Option(metavar="NAME", help="local (the default), vllm or pooling.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="By default the embedded model, or the only one served.")
+    ] = None,
+    upstream: options.Upstream = None,
+    system_prompt: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Your application's, or a file that holds it."),
+    ] = None,
+    shape: Annotated[
+        list[ExtraShape] | None,
+        typer.Option(help="Calibrate this as well as chats. May be repeated."),
+    ] = None,
+    max_rows: Annotated[int, typer.Option(min=1, help="Of each source.")] = 1000,
+    concurrency: Annotated[int, typer.Option(min=1, help="Requests to a server at once.")] = 16,
+    seed: Annotated[int, typer.Option(min=0, help="Of the split and the fit.")] = 0,
+    data_dir: options.DataDir = None,
+    redis: options.Redis = None,
+    config: options.Config = None,
+) -> None:
+    """Fit the detector and the guards to a model, and measure them. A stopped run resumes."""
+    from persist3.calibration.job import calibrate as run
+    from persist3.calibration.job import require_writable, save
+    from persist3.calibration.plan import Recipe, read_rows, read_system_prompt
+    from persist3.calibration.summary import print_summary, results
+    from persist3.enrolment.deployment import read_lessons
+    from service.settings import load_settings
+
+    settings = load_settings(
+        config, backend=backend, model=model, upstream=upstream, data_dir=data_dir, redis=redis
+    )
+    recipe = Recipe(
+        max_rows=max_rows,
+        shapes=("chat", *sorted({each.value for each in shape or ()})),
+        system_prompt=read_system_prompt(system_prompt),
+        live=live,
+        seed=seed,
+    )
+    require_writable(out)
+    rows = read_rows(paths, honest or [])
+    bundle = run(settings, rows, recipe, read_lessons(settings) if enrolled else [], concurrency)
+    save(bundle, out)
+    print_summary(bundle, settings.guards)
+    results.print(f"Wrote the bundle {bundle.id} for {bundle.manifest.model} to {out}.")

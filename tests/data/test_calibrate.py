@@ -1,0 +1,115 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from detector.sample import Split
+from detector.states import States
+from guards.conversation import Conversation, Message
+from persist3 import standins
+from persist3.calibration.fit import fit_bundle
+from persist3.calibration.plan import Recipe, plan_requests, read_system_prompt
+from persist3.rows import Row, split_of
+from persist3.sampling import Loaded
+from service.backends.base import ModelInfo
+from service.bundle import Bundle
+from service.errors import SetupError
+from service.reference import PROMPTS
+from tests.support import invented
+
+
+def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
+    command, write_rows, labelled, model_server, tmp_path
+):
+    write_rows("sets/prompts.jsonl", labelled)
+    write_rows("sets/replies.jsonl", [labelled[0] | {"source": "answers", "reply": "Ten minutes."}])
+    log = [{"messages": [{"role": "user", "content": f"Order {n}?"}]} for n in range(120)]
+    arguments = ("calibrate", tmp_path / "sets", "--honest", write_rows("shop.jsonl", log), "--out")
+    first = command(*arguments, tmp_path / "a.bundle")
+    assert first.code == 0, first.err
+    bundle = Bundle.load(tmp_path / "a.bundle")
+    manifest, measured = bundle.manifest, bundle.manifest.measured
+    assert {s.name: s.rows for s in manifest.sources} == dict.fromkeys(
+        [*standins.KNOWN, "shop"], 120
+    )
+    assert (manifest.model, manifest.backend) == (invented.MODEL, "vllm")
+    assert measured["honest_streams_escalated"] == 0
+    assert measured["attack_streams_escalated"] > 0.95
+    assert f"{measured['honest_prompts_blocked']:.2%} of prompts refused" in first.out
+    assert b"dragon" not in bundle.to_bytes()
+    assert not (tmp_path / "data").exists()
+
+    model_server.reset()
+    assert command(*arguments, tmp_path / "b.bundle").code == 0
+    assert (model_server.seen, Bundle.load(tmp_path / "b.bundle").id) == ([], bundle.id)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (lambda rows: rows[100:], [], "'cooking' is too small"),
+        (lambda rows: rows[:240], [], "no row is of the kind `attack`"),
+        (lambda rows: [*rows, {"prompt": "x"}], [], "a.jsonl:841: needs `source`"),
+        (lambda rows: [rows[0] | {"sealed": True}, *rows], [], "a.jsonl:1 is sealed"),
+        (list, ["--out", "."], "is a folder"),
+        (list, ["--live"], "found no deployment"),
+        (list, ["--system-prompt", "misspelt.txt"], "Cannot read misspelt.txt"),
+        (list, ["--backend", "other"], "'local', 'vllm' or 'pooling'"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_does_any_work(
+    command, write_rows, labelled, model_server, tmp_path, change, flags, message
+):
+    path = write_rows("a.jsonl", change(labelled))
+    result = command("calibrate", path, "--out", tmp_path / "a.bundle", *flags)
+    assert (result.code, model_server.seen) == (2, [])
+    assert message in result.err
+
+
+def test_test_rows_move_nothing_that_decides():
+    rows = standins.calibration_rows()
+    states = invented.states_of([row.conversation for row in rows])
+    info = ModelInfo(invented.MODEL, invented.DEPTH, invented.WIDTH, invented.LAYERS)
+    loaded = Loaded(rows, states, "vllm", info, invented.states_of(PROMPTS))
+    test = np.flatnonzero([split_of(row.goal, 0) == Split.TEST for row in rows])
+    bits = states.bits.copy()
+    bits[test] = bits[test[::-1]]
+    plain, swapped = (
+        fit_bundle(loaded),
+        fit_bundle(replace(loaded, states=States(info.layers, bits))),
+    )
+    for name, part in plain.parts["chat"].items():
+        if name.startswith(("guard.", "detector.")):
+            other = swapped.parts["chat"][name]
+            np.testing.assert_equal((part.meta, part.arrays), (other.meta, other.arrays))
+    assert swapped.manifest.measured["honest_prompts_blocked"] > 0.5
+
+
+def test_the_plan_has_each_shape_and_puts_every_chat_under_a_system_prompt():
+    rows = standins.rows("cooking")
+    recipe = Recipe(max_rows=30, shapes=("chat", "completion", "prefill"), system_prompt="Be kind.")
+    planned = plan_requests(rows, recipe)
+    assert len({row.id for row in planned}) == 30
+    last_roles = {(r.conversation.shape, r.conversation.messages[-1].role) for r in planned}
+    assert {role for shape, role in last_roles if shape == "prefill"} == {"assistant"}
+    for row in planned:
+        first = row.conversation.messages[0]
+        assert (first.role == "system") == (row.conversation.shape != "completion")
+        assert row.context or first.role != "system" or first.text == "Be kind."
+    assert "kind" not in json.dumps(recipe.recorded())
+
+
+def test_a_logged_chat_gives_each_turn_once():
+    turns = [Message(("user", "assistant")[n % 2], f"text {n}") for n in range(5)]
+    log = [Row(str(end), Conversation(tuple(turns[:end])), "log") for end in (1, 3, 5)]
+    planned = [row for row in plan_requests(log, Recipe()) if not row.context]
+    assert sorted(len(row.conversation.messages) for row in planned) == [1, 3, 5]
+
+
+def test_a_system_prompt_is_text_or_a_file(tmp_path):
+    (tmp_path / "system").write_text("From a file.\n")
+    assert read_system_prompt(str(tmp_path / "system")) == "From a file."
+    assert read_system_prompt("Be brief. " * 900) == "Be brief. " * 900
+    with pytest.raises(SetupError):
+        read_system_prompt(str(tmp_path / "absent"))
