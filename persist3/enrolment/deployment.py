@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from service.store.opening import FILE_NAME
 
 from persist3.rows import Row
 from service.bundle import Bundle
@@ -12,7 +11,7 @@ from service.review.bundles import Bundles
 from service.review.examples import Example, Examples
 from service.review.sample import LiveSample, Sampled
 from service.settings import Settings
-from service.store import Store, open_store
+from service.store import FILE_NAME, Store, open_store
 
 T = TypeVar("T")
 _ACTOR = "enrol"
