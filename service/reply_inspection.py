@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from guards.base import Guard, Subject, Verdict
+from guards.base import Guard, Outcome, Subject, Verdict
 from guards.conversation import Conversation, Message
 from guards.options import Action, GuardBase
 from guards.replies.escapes import unescape
@@ -79,7 +79,7 @@ class Inspection:
     @property
     def verdicts(self) -> list[Verdict]:
         if self._panel.secrets and self._texts:
-            hit = "blocked" if self._panel.secrets_action == "block" else "flagged"
+            hit: Outcome = "blocked" if self._panel.secrets_action == "block" else "flagged"
             self._verdicts[Secrets.name] = Verdict(
                 Secrets.name, hit if self._found else "passed", float(self._found), self._scanning
             )

@@ -9,7 +9,8 @@ from guards.base import Verdict
 from service.backends.base import Headers, Reply
 from service.dialects.base import Call
 from service.errors import UnavailableError
-from service.reply_endings import ENDINGS, choice_count, whole_refusal
+from service.refusal import refusal
+from service.reply_endings import ENDINGS, choice_count
 from service.reply_events import EventSplitter, event_payload, parse_payload
 from service.reply_inspection import Inspection, Panel
 from service.reply_text import READERS, UnreadableError
@@ -76,7 +77,7 @@ class CheckedReply:
         body = await self._whole()
         if self._gate.blocked is not None:
             await self._block()
-            status, kept, body = self._whole_refusal()
+            status, kept, body = refusal(self._call, self._request_id, self._refusal)
         self._body = lambda: _once(body)
         return status, kept
 
@@ -102,16 +103,6 @@ class CheckedReply:
         self._gate.end()
         await self._judge()
         return body
-
-    def _whole_refusal(self) -> tuple[int, Headers, bytes]:
-        call, refusal = self._call, self._refusal
-        if refusal.status:
-            body = call.dialect.error(refusal.status, "content_filter", refusal.message)
-        else:
-            body = whole_refusal(call, self._request_id, refusal.message, choice_count(call))
-        streamed = call.streamed and not refusal.status
-        kind = b"text/event-stream" if streamed else b"application/json"
-        return refusal.status or 200, [(b"content-type", kind)], body
 
     async def _stream(self) -> AsyncIterator[bytes]:
         splitter = EventSplitter()

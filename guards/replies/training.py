@@ -15,7 +15,7 @@ from guards.replies.exchange import REFERENCE, Encoded, Head, features, pair_sco
 
 FOLDS = 5
 ROUNDS = 3
-PENALTY = 0.01  # scikit-learn's C, on features of unit variance
+PENALTY = 0.003  # scikit-learn's C, on features of unit variance
 
 
 @dataclass(frozen=True, slots=True)

@@ -108,15 +108,6 @@ def parse_call(dialect: Dialect, raw: bytes, limits: Limits) -> Call:
     )
 
 
-def read_conversation(body: Json) -> Conversation:
-    """The conversation in a parsed chat completions body, such as a row of a prompt set."""
-    prompt = Prompt(_DEFAULT_LIMITS)
-    (conversation,) = chat.read(body, prompt)
-    if prompt.unread:
-        raise BadRequestError(f"Only text can be read, and this holds {next(iter(prompt.unread))}.")
-    return conversation
-
-
 def with_model(call: Call, model: str) -> Call:
     body = call.body | {"model": model}
     return replace(call, body=body, raw=orjson.dumps(body), model=model)
@@ -125,6 +116,3 @@ def with_model(call: Call, model: str) -> Call:
 def stream_error(dialect: Dialect, code: str, message: str) -> bytes:
     """Ends a stream, between two events, with an error that the dialect's official SDK raises."""
     return _APIS[dialect.path].stream_error(code, message)
-
-
-_DEFAULT_LIMITS = Limits()

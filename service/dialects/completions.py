@@ -1,6 +1,9 @@
 """OpenAI completions: raw prompts, with no chat template."""
 
-from guards.conversation import Conversation, Message
+from dataclasses import replace
+from typing import Any
+
+from guards.conversation import Conversation
 from service.dialects.chat import read_response_format
 from service.dialects.choices import ChoicesWriter
 from service.dialects.fields import known_fields, read_common
@@ -19,7 +22,7 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
         prompt.cannot_read(SUFFIX)
         prompt.extra(field(body, "suffix", str))
     given = body.get("prompt")
-    prompts = given if type(given) is list and not _is_tokens(given) else [given]
+    prompts: list[Any] = given if type(given) is list and not _is_tokens(given) else [given]
     if len(prompts) > prompt.limits.prompts:
         raise BadRequestError(
             f"The request holds more than {prompt.limits.prompts} prompts.", "too_many_prompts"
@@ -29,11 +32,9 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
         prompts = [""] * len(prompts)
     elif not prompts or not all(type(text) is str for text in prompts):
         raise BadRequestError("`prompt` must be a string, token ids, or a list of either.")
-    extras = tuple(prompt.extras)
-    return tuple(
-        Conversation((Message("user", text),), shape="completion", extras=extras)
-        for text in prompts
-    )
+    first, *others = (Conversation.of(text, "completion") for text in prompts)
+    # One refusal refuses them all, so the guards need not read the extras for each.
+    return (replace(first, extras=tuple(prompt.extras)), *others)
 
 
 def _is_tokens(value: object) -> bool:

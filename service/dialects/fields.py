@@ -26,6 +26,7 @@ _REFUSED = {
 _SHOWN = frozenset(
     (
         "documents",
+        "mm_processor_kwargs",
         "prediction",
         "structured_outputs",
         "guided_json",

@@ -123,6 +123,7 @@ class Prompt:
             self.rest(part, PART_KEYS)
         elif media := [_MEDIA[key] for key in (*part, kind) if key in _MEDIA]:
             self.unread.update(dict.fromkeys(media))
+            self.extra(part.get("text"))
         else:
             self.cannot_read(UNKNOWN)
             self.extra(part)
@@ -141,10 +142,9 @@ class Prompt:
 
     def tool(self, tool: Json, schema_key: str) -> None:
         kind = field(tool, "type", str)
-        if kind.startswith(_SERVER_TOOLS):
-            # What such a tool fetches never passes the proxy. Its settings may hold credentials.
-            self.cannot_read(SERVER_TOOL)
-        elif kind in ("", "function") or schema_key in tool:
+        if on_server := kind.startswith(_SERVER_TOOLS):
+            self.cannot_read(SERVER_TOOL)  # what it fetches never passes the proxy
+        if kind in ("", "function") or schema_key in tool:
             function = {
                 "name": field(tool, "name", str),
                 "description": field(tool, "description", str),
@@ -153,7 +153,7 @@ class Prompt:
             function = {key: value for key, value in function.items() if value or key == "name"}
             self.tools.append({"type": "function", "function": function})
             self.rest(tool, _TOOL_KEYS | {schema_key})
-        else:
+        elif not on_server:  # whose settings may hold credentials
             self.extra(tool)
 
     def output_format(self, form: Json) -> None:
