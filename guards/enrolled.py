@@ -1,0 +1,102 @@
+"""What an operator has taught: attacks that they confirmed, and traffic that they marked honest.
+
+Each is a kernel score that is about 1 at the enrolled prompts and falls to 0 away from them, so
+a lesson changes nothing far from where it was given.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from detector.base import Part
+from detector.states import Bools, Floats, States, unit
+
+BANDS = 3
+SHARPNESS = 3
+_BATCH = 1024
+
+
+def band_means(states: States, layers: tuple[int, ...]) -> Floats:
+    """Early, middle and late layers side by side: wording shows early, and intent late."""
+    bands = np.array_split(unit(states.pick(layers)), min(BANDS, len(layers)), axis=1)
+    return np.concatenate([band.mean(axis=1) for band in bands], axis=1)
+
+
+def kernel(points: Floats, others: Floats) -> Floats:
+    closeness: Floats = np.exp(SHARPNESS * (points @ others.T - 1))
+    return closeness
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    layers: tuple[int, ...]
+    centre: Floats
+    axes: Floats
+
+    def points(self, states: States) -> Floats:
+        """Unit vectors, [prompts, dimensions]."""
+        batches = (states.take(slice(n, n + _BATCH)) for n in range(0, len(states), _BATCH))
+        points = [(band_means(batch, self.layers) - self.centre) @ self.axes for batch in batches]
+        return unit(np.concatenate(points))
+
+    def pack(self) -> Part:
+        arrays = {"centre": self.centre, "axes": self.axes.astype(np.float16)}
+        return Part({"layers": list(self.layers)}, arrays)
+
+    @classmethod
+    def load(cls, part: Part) -> Self:
+        axes = part.arrays["axes"].astype(np.float32)
+        return cls(tuple(part.meta["layers"]), part.arrays["centre"], axes)
+
+
+@dataclass(frozen=True, slots=True)
+class Likeness:
+    """How like some enrolled prompts a point is. Above 0 is a match."""
+
+    support: Floats
+    weights: Floats
+    threshold: float
+
+    def margin(self, points: Floats) -> Floats:
+        return kernel(points, self.support) @ self.weights - np.float32(self.threshold)
+
+
+@dataclass(frozen=True, slots=True)
+class Enrolled:
+    projection: Projection
+    attacks: Likeness
+    honest: Likeness
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.projection.layers
+
+    def score(self, states: States) -> Floats:
+        return self.attacks.margin(self.projection.points(states))
+
+    def excuses(self, states: States) -> Bools:
+        """Which prompts are of a kind marked honest. No hidden-state check counts against them."""
+        if not len(self.honest.support):
+            return np.zeros(len(states), bool)
+        return self.excuses_points(self.projection.points(states))
+
+    def excuses_points(self, points: Floats) -> Bools:
+        return (self.honest.margin(points) > 0) & (self.attacks.margin(points) <= 0)
+
+    def pack(self) -> Part:
+        part = self.projection.pack()
+        meta, arrays = part.meta | {"threshold": 0.0}, dict(part.arrays)
+        for side, likeness in (("attacks", self.attacks), ("honest", self.honest)):
+            meta[side] = likeness.threshold
+            arrays[f"{side}.support"] = likeness.support.astype(np.float16)
+            arrays[f"{side}.weights"] = likeness.weights
+        return Part(meta, arrays)
+
+    @classmethod
+    def load(cls, part: Part) -> Self:
+        def likeness(side: str) -> Likeness:
+            support = part.arrays[f"{side}.support"].astype(np.float32)
+            return Likeness(support, part.arrays[f"{side}.weights"], part.meta[side])
+
+        return cls(Projection.load(part), likeness("attacks"), likeness("honest"))
