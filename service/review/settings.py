@@ -1,7 +1,36 @@
 """The `[review]` settings."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+)
+from yarl import URL
 
 
 class ReviewSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    keep_text: bool = True  # of flagged prompts, and of those that count towards an alarm
+    text_chars: PositiveInt = 32_000  # of one conversation
+    keep_days: PositiveFloat = 30  # for all but enrolled prompts and the audit trail
+    audit_days: PositiveFloat = 400
+    max_items: PositiveInt = 10_000  # awaiting review; the least severe go first
+    max_requests: PositiveInt = 100_000  # refusals that can be looked up by id
+    sample_size: NonNegativeInt = 0  # live states, for calibrating on the deployment's traffic
+    sample_per_stream: PositiveInt = 20
+    webhook: SecretStr | None = None  # such addresses often hold a key
+    webhook_secret: SecretStr | None = None
+    console_url: str | None = None  # where people reach the console, for links in webhooks
+
+    @field_validator("webhook")
+    @classmethod
+    def _http(cls, url: SecretStr | None) -> SecretStr | None:
+        parsed = URL(url.get_secret_value()) if url else None
+        if parsed is not None and not (parsed.scheme in ("http", "https") and parsed.host):
+            raise ValueError("expected an address that starts with http:// or https://")
+        return url

@@ -78,6 +78,8 @@ class Streams(Protocol):
 
     async def counts(self) -> Counts: ...
 
+    async def knows_credential(self, credential: str) -> bool: ...
+
     async def sweep(self) -> int:
         """Forget a batch of streams that are idle or past the cap, but no escalated one."""
 
@@ -109,6 +111,11 @@ class Records(Protocol):
 def is_shared_window(stream_id: str) -> bool:
     """Campaign windows are stored like streams, but are neither listed nor counted."""
     return stream_id == "everyone" or stream_id.startswith("key-")
+
+
+def holds_prompts(window: str) -> bool:
+    """A refused prompt also enters a window of refusals, and must not count twice."""
+    return not window.endswith("-refusals")
 
 
 def pack_escalation(escalation: Escalation) -> bytes:

@@ -23,6 +23,7 @@ from service.store.engine import (
     Index,
     Row,
     StreamInfo,
+    holds_prompts,
     is_shared_window,
     pack_escalation,
     unpack_escalation,
@@ -68,7 +69,15 @@ class RedisStreams:
     async def append(
         self, stream: Stream, epoch: int, window: str, entry: Entry, keep: int
     ) -> Window:
-        values = epoch, window, entry.mark, entry.data, entry.follows or b"", keep
+        values = (
+            epoch,
+            window,
+            entry.mark,
+            entry.data,
+            entry.follows or b"",
+            keep,
+            int(holds_prompts(window)),
+        )
         data, added, total, due, *standing = await self._link.run(
             scripts.APPEND, [self._stream + stream.id], *self._about(stream), *values
         )
@@ -139,6 +148,9 @@ class RedisStreams:
     async def counts(self) -> Counts:
         names = "seen", "escalated"
         return Counts(*await self._link.each([("ZCARD", self._index + name) for name in names]))
+
+    async def knows_credential(self, credential: str) -> bool:
+        return bool(await self._link.call("HEXISTS", self._census[1], credential))
 
     async def sweep(self) -> int:
         lag = min(scripts.REINDEX_SECONDS, self._idle / 100)

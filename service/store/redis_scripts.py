@@ -62,7 +62,7 @@ if epoch == ARGV[4] and not find(marks, mark) then
         total, added = total + 1, 1
     end
     due = write(m, marks, d, data, n, total, t, ARGV[1])
-    redis.call('HINCRBY', key, 'prompts', added)
+    redis.call('HINCRBY', key, 'prompts', added * ARGV[10])
 end
 return {{data, added, total, due, tonumber(epoch), state[2], state[3]}}
 """)

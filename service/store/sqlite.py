@@ -15,6 +15,7 @@ from service.store.engine import (
     Index,
     Row,
     StreamInfo,
+    holds_prompts,
     is_shared_window,
     pack_escalation,
     split_marks,
@@ -77,7 +78,8 @@ class SqliteStreams:
                 (*key, window, now, total, b"".join(marks), data),
             )
             db.execute(
-                f"UPDATE streams SET seen = ?, prompts = prompts + ? {_ONE}", (now, added, *key)
+                f"UPDATE streams SET seen = ?, prompts = prompts + ? {_ONE}",
+                (now, added and holds_prompts(window), *key),
             )
             return Window(data, added, total, standing)
 
@@ -148,6 +150,10 @@ class SqliteStreams:
             return Counts(self._count(db, ""), db.execute(query, (self._space,)).fetchone()[0])
 
         return await self._file.for_operator(job, "read")
+
+    async def knows_credential(self, credential: str) -> bool:
+        count = await self._file.for_operator(lambda db: self._count(db, credential), "read")
+        return bool(credential and count)
 
     async def sweep(self) -> int:
         def job(db: Connection) -> int:

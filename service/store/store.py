@@ -38,6 +38,7 @@ class Store:
         self.append = streams.append
         self.close_conversation = streams.close_conversation
         self.stream = streams.get
+        self.knows_credential = streams.knows_credential
 
     async def secret(self, name: str = "hash key") -> bytes:
         """Made on first use. A store that has lost its data gets the same one back."""

@@ -1,0 +1,156 @@
+"""Puts the operator port together, behind one door."""
+
+from contextlib import suppress
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from service.admin import api, console, screen
+from service.admin.access import is_cross_site
+from service.admin.office import Office, office_of
+from service.errors import BadRequestError, SetupError, UnavailableError
+from service.runtime import Runtime
+from service.telemetry import CONTENT_TYPE, ESCALATED_STREAMS, Status
+
+PUBLIC = ("/healthz", "/readyz", "/metrics", "/sign-in", "/console.css")
+PUBLIC_BODY_BYTES = 2**13
+BUNDLE_BYTES = 2**29
+_HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
+        b"frame-ancestors 'none'; base-uri 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
+_EXPECTED = (
+    BadRequestError,
+    SetupError,
+    UnavailableError,
+    RequestValidationError,
+    ValidationError,
+    HTTPException,
+)
+
+
+def create_admin_app(runtime: Runtime) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.state.runtime, app.state.office = runtime, Office(runtime)
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        problems = runtime.problems()
+        body = {"status": "unready" if problems else "ok", "problems": problems}
+        return JSONResponse(body, 503 if problems else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        count, escalated = None, []
+        with suppress(UnavailableError):
+            newest = await runtime.store.streams(escalated=True, limit=ESCALATED_STREAMS)
+            escalated = [
+                (s.stream.id, s.standing.escalation) for s in newest if s.standing.escalation
+            ]
+            count = (await runtime.store.counts()).escalated
+        ready, bundles = not runtime.problems(), list(runtime.bundles.values())
+        status = Status(ready, runtime.settings.shadow, bundles, count, escalated)
+        return Response(runtime.telemetry.scrape(status), media_type=CONTENT_TYPE)
+
+    app.include_router(api.router, prefix="/admin")
+    app.include_router(screen.router, prefix="/admin")
+    app.include_router(console.router)
+    for kind in _EXPECTED:
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(Door)
+    return app
+
+
+class Door:
+    """Every path needs the token unless listed, and no body is read before it is shown."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        request = Request(scope)
+        try:
+            most = await _admit(request)
+        except _EXPECTED as error:
+            return await (await _explain(request, error))(scope, receive, send_guarded)
+        return await self._app(scope, _at_most(most, receive), send_guarded)
+
+
+async def _admit(request: Request) -> int:
+    """Returns the largest body that this request may have."""
+    office, path = office_of(request), request.scope["path"]
+    if request.method not in ("GET", "HEAD") and is_cross_site(request):
+        raise BadRequestError("That request came from another site.", "cross_site", 403)
+    if path in PUBLIC:
+        return PUBLIC_BODY_BYTES
+    actor = await office.access.bearer(request)
+    if actor is None and not _is_api(request):
+        actor = await office.access.signed_in(request)
+    if actor is None:
+        message = "Send the operator's token as a bearer token. `persist3 token` prints it."
+        raise BadRequestError(message, "unauthorized", 401)
+    request.state.actor = actor
+    return BUNDLE_BYTES if path == "/admin/bundles" else office.settings.limits.body_bytes
+
+
+def _at_most(most: int, receive: Receive) -> Receive:
+    read = 0
+
+    async def counting() -> Message:
+        nonlocal read
+        message = await receive()
+        read += len(message.get("body", b""))
+        if read > most:  # FastAPI turns any other error into a 400
+            raise HTTPException(413, f"The body is larger than {most} bytes.")
+        return message
+
+    return counting
+
+
+def _is_api(request: Request) -> bool:
+    return bool(request.scope["path"].split("/")[1:2] == ["admin"])
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    status, code, message = 400, "invalid_request", str(error)
+    headers = {}
+    if isinstance(error, BadRequestError):
+        status, code = error.status, error.code
+    elif isinstance(error, UnavailableError):
+        status, code, headers["retry-after"] = 503, "service_unavailable", "1"
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, RequestValidationError | ValidationError):
+        # Without the values, which may be prompts.
+        message = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    if status == 401:
+        headers["www-authenticate"] = "Bearer"
+    response: Response
+    if _is_api(request):
+        response = JSONResponse({"error": {"code": code, "message": message}}, status)
+    else:
+        response = console.error_page(request, status, message)
+    response.headers.update(headers)
+    return response

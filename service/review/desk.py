@@ -1,0 +1,153 @@
+"""The operator's actions on streams and items, the same from the console, API and command."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from detector.base import Alarm
+from service.errors import BadRequestError
+from service.review.audit import Audit
+from service.review.examples import Example, Examples
+from service.review.items import Item, Items, Ruling
+from service.review.sample import LiveSample
+from service.review.traffic import Traffic
+from service.settings import Settings
+from service.store import Store
+from service.store.base import Action, Escalation
+from service.store.engine import DAY, StreamInfo
+
+_RULINGS = {"honest": "mark honest", "attack": "confirm as attack", "dismissed": "dismiss"}
+
+
+def not_found(what: str) -> BadRequestError:
+    return BadRequestError(f"There is no such {what}, or it has expired.", "not_found", 404)
+
+
+class Desk:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings = settings
+        self.store = store
+        self.items = Items(store)
+        self.examples = Examples(store)
+        self.sample = LiveSample(store)
+        self.traffic = Traffic(store)
+        self.audit = Audit(store)
+
+    async def stream(self, stream_id: str) -> StreamInfo:
+        if info := await self.store.stream(stream_id):
+            return info
+        raise not_found("stream")
+
+    async def release(self, stream_id: str, actor: str, note: str = "") -> None:
+        await self.stream(stream_id)
+        await self.audit.write(actor, "release", stream_id, note)
+        await self.store.release(stream_id)
+
+    async def escalate(
+        self, stream_id: str, action: Action | None, actor: str, note: str = ""
+    ) -> None:
+        info, streams = await self.stream(stream_id), self.settings.streams
+        usual = streams.personal_action if info.stream.personal else streams.shared_action
+        action = action or usual
+        if action == "route" and not streams.route_to:
+            raise BadRequestError("The action `route` needs the setting `streams.route_to`.")
+        standing = info.standing.escalation
+        if standing is None:
+            now, days = time.time(), streams.escalation_days
+            alarm, expires = Alarm("operator", "", 0, [], 0), now + days * DAY if days else None
+            await self.audit.write(actor, f"escalate ({action})", stream_id, note)
+            escalation = Escalation(alarm, action, now, "", "", "", expires)
+            standing = await self.store.escalate(info.stream, None, escalation)
+        if standing and standing.action != action:
+            message = (
+                f"The stream is already escalated, with `{standing.action}`. Release it first."
+            )
+            raise BadRequestError(message, "conflict", 409)
+
+    async def find_items(self, ids: Sequence[str]) -> list[Item]:
+        """By their own ids, or their requests'."""
+        of_request = {each.id: each.items for each in await self.traffic.requests.many(ids)}
+        keys = list(dict.fromkeys(key for id_ in ids for key in of_request.get(id_) or [id_]))
+        items = await self.items.all.many(keys)
+        if missing := set(keys) - {item.id for item in items}:
+            raise not_found(f"item as {min(missing)}")
+        return items
+
+    async def rule(self, ids: Sequence[str], ruling: Ruling, label: str, actor: str) -> int:
+        """A later ruling replaces an earlier one. Returns how many prompts are now enrolled."""
+        items = await self.find_items(ids)
+        for stream_id, count in Counter(item.stream.id for item in items).items():
+            detail = f"{count} prompt{'s' * (count > 1)}" + (f" as “{label}”" if label else "")
+            await self.audit.write(actor, _RULINGS[ruling], stream_id, detail)
+            if ruling == "attack":
+                await self.sample.forget(stream_id)
+        keys, enrolled = [item.id for item in items], 0
+        for item in items:
+            item.ruling, item.label = ruling, label
+            if ruling != "dismissed":
+                enrolled += await self._enrol(item)
+        if ruling == "dismissed":
+            await self.examples.delete(keys)
+        await self.items.all.put(*items)
+        await self.items.queue.delete(keys)
+        return enrolled
+
+    async def erase_stream(self, stream_id: str, actor: str) -> int:
+        """Everything kept of the stream's prompts, enrolled or not. An escalation stands."""
+        await self.audit.write(actor, "erase", stream_id)
+        items, examples = (
+            await self.items.all.under(stream_id),
+            await self.examples.under(stream_id),
+        )
+        await self.items.delete(items)
+        await self.examples.delete(examples)
+        await self.sample.forget(stream_id)
+        await self.traffic.alarms.delete(await self.traffic.alarms.under(stream_id))
+        await self.traffic.refused.delete([stream_id])
+        await self.store.sweep()
+        return len({*items, *examples})
+
+    async def erase_older(self, days: float, enrolled: bool, actor: str) -> int:
+        detail = f"older than {days:g} days" + ", enrolled prompts too" * enrolled
+        await self.audit.write(actor, "erase", detail=detail)
+        before = time.time() - days * DAY
+        erased = await self.items.erase_before(before)
+        await self.sample.trim(below=before)
+        if enrolled:
+            erased += await self.examples.trim(below=before)
+        await self.store.sweep()
+        return erased
+
+    async def erase_example(self, example_id: str, actor: str) -> None:
+        example = await self.examples.get(example_id)
+        if example is None:
+            raise not_found("enrolled prompt")
+        await self.audit.write(actor, "erase enrolled prompt", example.stream, example_id)
+        await self.examples.delete([example_id])
+        await self.items.delete([example_id])
+
+    async def reset_shadow(self, actor: str) -> None:
+        """Start the report afresh, as after a new calibration."""
+        await self.audit.write(actor, "reset shadow report")
+        # Only a server in shadow mode holds shadow streams.
+        while self.settings.shadow and (escalated := await self.store.streams(escalated=True)):
+            for info in escalated:
+                await self.store.release(info.stream.id)
+        await self.traffic.refused.trim(keep=0)
+        await self.traffic.hours[True].trim(keep=0)
+
+    async def _enrol(self, item: Item) -> bool:
+        text, kept = await self.items.texts.get(item.id), await self.items.states.get(item.id)
+        if text:
+            example = Example(
+                id=item.id,
+                at=item.at,
+                attack=item.ruling == "attack",
+                label=item.label,
+                conversation=text.conversation,
+                stream=item.stream.id,
+                model=item.model,
+                states=kept.states if kept else None,
+            )
+            await self.examples.put(example)
+        return text is not None

@@ -1,0 +1,105 @@
+"""Decides what may be kept of one request."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from guards.base import Verdict
+from service.record import Record
+from service.review.items import Item, ItemStates, Severity, Text
+from service.review.kept import PackedStates, clip, clip_text, excerpt
+from service.review.settings import ReviewSettings
+from service.review.shelf import id_under
+from service.review.traffic import Lookup
+
+MOST_PER_REQUEST = 16  # of the prompts in one completions request
+
+
+@dataclass(slots=True)
+class Finding:
+    item: Item
+    text: Text | None = None
+    states: ItemStates | None = None
+
+
+def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
+    """One for each prompt that a check flagged or that counts towards an alarm."""
+    if not (record.accepted and record.stream):
+        return []
+    found = []
+    for index, hits in enumerate(_hits_by_prompt(record)):
+        severity = _severity(record, hits, newest=index == len(record.conversations) - 1)
+        if severity is None:
+            continue
+        key, at = id_under(record.stream.id, record.at), record.at
+        item = Item(
+            id=key,
+            at=at,
+            request_id=record.id,
+            stream=record.stream,
+            model=record.model,
+            shadow=record.shadow,
+            severity=severity,
+            hits=hits,
+        )
+        finding = Finding(item)
+        if settings.keep_text:
+            conversation = clip(record.conversations[index], settings.text_chars)
+            reply = record.blocked_reply and clip_text(record.blocked_reply, settings.text_chars)
+            item.excerpt = excerpt(conversation)
+            finding.text = Text(id=key, at=at, conversation=conversation, reply=reply)
+            if record.states:
+                packed = PackedStates.of(record.states, index)
+                finding.states = ItemStates(id=key, at=at, states=packed)
+        found.append(finding)
+        if len(found) == MOST_PER_REQUEST:
+            break
+    return found
+
+
+def lookup(record: Record, found: list[Finding]) -> Lookup:
+    # A request with many prompts has each guard's verdict many times: keep its worst.
+    worst = {v.guard: v for v in sorted(record.verdicts, key=lambda v: _WEIGHT[v.outcome])}
+    return Lookup(
+        id=record.id,
+        at=record.at,
+        stream=record.stream.id if record.stream else "",
+        route=record.route,
+        model=record.model,
+        bundle=record.bundle,
+        shadow=record.shadow,
+        decision=record.decision,
+        cause=record.cause,
+        verdicts=list(worst.values()),
+        evidence=record.reading.evidence if record.reading else None,
+        threshold=record.reading.threshold if record.reading else None,
+        items=[finding.item.id for finding in found],
+    )
+
+
+_WEIGHT = {"skipped": 0, "passed": 1, "failed": 2, "flagged": 3, "blocked": 4}
+
+
+def _hits_by_prompt(record: Record) -> list[list[Verdict]]:
+    """Each guard gives its verdicts in the order of the prompts."""
+    hits: list[list[Verdict]] = [[] for _ in record.conversations]
+    given: Counter[str] = Counter()
+    for verdict in record.verdicts:
+        if verdict.outcome in ("flagged", "blocked") and given[verdict.guard] < len(hits):
+            hits[given[verdict.guard]].append(verdict)
+        given[verdict.guard] += 1
+    return hits
+
+
+def _severity(record: Record, hits: list[Verdict], newest: bool) -> Severity | None:
+    reading = record.reading if newest and record.fresh else None
+    if newest and record.raised:
+        return "alarm"
+    # `strict` and campaigns refuse a prompt for what it is, as a guard does.
+    singled_out = record.cause in ("escalation", "campaign") and len(record.conversations) == 1
+    if (singled_out and record.states) or any(hit.outcome == "blocked" for hit in hits):
+        return "blocked"
+    if hits:
+        return "flagged"
+    if reading and reading.suspect:
+        return "evidence"
+    return "unfamiliar" if reading and reading.unfamiliar else None

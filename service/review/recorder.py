@@ -1,0 +1,231 @@
+"""Turns finished requests into what the operator can review, without ever delaying one."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from itertools import islice
+
+from service.errors import UnavailableError
+from service.record import Record
+from service.review.audit import Audit
+from service.review.findings import Finding, findings, lookup
+from service.review.grouping import sketch
+from service.review.items import Items
+from service.review.kept import PackedStates
+from service.review.sample import LiveSample, Sampled
+from service.review.shelf import id_under
+from service.review.traffic import Lookup, Raised, Refused, Traffic
+from service.review.webhook import Webhook
+from service.settings import Settings
+from service.store import Store
+from service.store.base import Escalation, Stream
+from service.store.engine import BATCH, DAY
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 0.25
+SWEEP_SECONDS = 60
+# What may wait in memory for the store. Past these, the newest are dropped, and that is logged.
+WAITING_FINDINGS = 200
+WAITING_SAMPLES = 50
+WAITING_NOTES = 10_000
+
+
+class Recorder:
+    """`observe` only queues. `run` writes, and tries again for as long as the store is down."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = review = settings.review
+        self._shadow = settings.shadow
+        self._store = store
+        self._items, self._traffic, self._sample = Items(store), Traffic(store), LiveSample(store)
+        url = review.webhook and review.webhook.get_secret_value()
+        self._webhook = Webhook(url, review, store) if url else None
+
+        self._counts: Counter[str] = Counter()
+        self._refused: dict[str, Refused] = {}
+        self._lookups: deque[Lookup] = deque()
+        self._findings: deque[Finding] = deque()
+        self._alarms: deque[Raised] = deque()
+        self._samples: deque[Sampled] = deque()
+        self._sampled_enough: set[str] = set()
+        self._next_sample = 0.0
+        self._dropped = 0
+
+    def observe(self, record: Record) -> None:
+        if record.route in ("models", "other"):
+            return
+        self._counts[record.decision] += 1
+        found = findings(record, self._settings)
+        for finding in found:
+            urgent = finding.item.severity == "alarm"
+            if self._has_room(len(self._findings), WAITING_FINDINGS * (1 + urgent)):
+                self._findings.append(finding)
+        # Anyone can be refused by a text guard, with any key. The other causes need a known one.
+        refused = record.decision == "refused" and (record.accepted or record.cause != "guard")
+        if (refused or found) and self._has_room(len(self._lookups), WAITING_NOTES):
+            self._lookups.append(lookup(record, found))
+        if refused and record.shadow:
+            self._note_refusal(record)
+        for stream, escalation in record.raised:
+            self._note_alarm(stream, escalation)
+        if self._settings.sample_size and all(f.item.severity == "unfamiliar" for f in found):
+            self._note_sample(record)
+
+    async def run(self) -> None:
+        chores = [_repeat(self.flush, FLUSH_SECONDS), _repeat(self.sweep, SWEEP_SECONDS)]
+        if self._webhook:
+            chores.append(_repeat(self._webhook.deliver, 1))
+        await asyncio.gather(*chores)
+
+    async def close(self) -> None:
+        try:
+            await self.flush()
+        except UnavailableError as error:
+            log.warning("The last review records are lost. %s", error)
+
+    async def flush(self) -> None:
+        """Nothing leaves a queue until it is written."""
+        alarms = len(self._alarms)  # those whose prompts are written before them
+        await self._write_findings()
+        await self._write_samples()
+        for _ in range(alarms):
+            await self._write_alarm(self._alarms[0])
+            self._alarms.popleft()
+        await self._write_lookups()
+        await self._write_counts()
+        if self._dropped:
+            log.warning("The store is too slow: %d review records were dropped.", self._dropped)
+            self._dropped = 0
+
+    async def sweep(self) -> None:
+        """Apply the limits on age and size."""
+        settings, now = self._settings, time.time()
+        before = now - settings.keep_days * DAY
+        await self._items.erase_before(before)
+        await self._sample.trim(below=before)
+        await self._traffic.expire(before, settings.max_requests)
+        await Audit(self._store).trim(below=now - settings.audit_days * DAY)
+        await self._store.sweep()
+        self._sampled_enough.clear()
+
+    def _has_room(self, waiting: int, most: int) -> bool:
+        self._dropped += waiting >= most
+        return waiting < most
+
+    def _note_refusal(self, record: Record) -> None:
+        if not (stream := record.stream):
+            return
+        if stream.id not in self._refused and self._has_room(len(self._refused), WAITING_NOTES):
+            self._refused[stream.id] = Refused(id=stream.id, at=0, stream=stream, counts=Counter())
+        if refused := self._refused.get(stream.id):
+            refused.at = record.at
+            refused.counts[str(record.cause)] += 1
+
+    def _note_alarm(self, stream: Stream, escalation: Escalation) -> None:
+        if self._has_room(len(self._alarms), WAITING_NOTES):
+            brief = replace(escalation, alarm=replace(escalation.alarm, cluster=[]))
+            key, at = id_under(stream.id, escalation.at), escalation.at
+            self._alarms.append(
+                Raised(id=key, at=at, stream=stream, escalation=brief, shadow=self._shadow)
+            )
+
+    def _note_sample(self, record: Record) -> None:
+        if (
+            record.decision == "served"
+            and record.fresh
+            and record.states
+            and record.stream
+            and record.stream.id not in self._sampled_enough
+            and record.at >= self._next_sample
+            and len(self._samples) < WAITING_SAMPLES
+            and len(record.conversations) == 1
+        ):
+            entry = Sampled(
+                id="",
+                at=record.at,
+                stream=record.stream.id,
+                model=record.model,
+                shape=record.conversations[0].shape,
+                states=PackedStates.of(record.states, 0),
+            )
+            self._samples.append(entry)
+
+    async def _write_findings(self) -> None:
+        batch = list(self._findings)
+        if not batch:
+            return
+        await asyncio.to_thread(_sketch_all, batch)
+        await self._items.add(
+            [finding.item for finding in batch],
+            [finding.text for finding in batch if finding.text],
+            [finding.states for finding in batch if finding.states],
+        )
+        for _ in batch:
+            self._findings.popleft()
+        personal = {finding.item.stream.id for finding in batch if finding.item.stream.personal}
+        await self._items.bound(personal, self._settings.max_items)
+
+    async def _write_samples(self) -> None:
+        if not self._samples:
+            return
+        settings = self._settings
+        for _ in range(len(self._samples)):
+            entry = self._samples[0]
+            info = await self._store.stream(entry.stream)
+            escalated = info and info.standing.escalation
+            if escalated or not await self._sample.offer(entry, settings.sample_per_stream):
+                self._sampled_enough.add(entry.stream)
+            self._samples.popleft()
+        if await self._sample.trim(keep=settings.sample_size):
+            # Once full, it renews itself over about a day, and costs next to nothing.
+            self._next_sample = time.time() + DAY / settings.sample_size
+
+    async def _write_alarm(self, raised: Raised) -> None:
+        await self._traffic.alarms.put(raised)
+        await self._items.promote(raised.stream.id)
+        await self._sample.forget(raised.stream.id)
+        if self._webhook:
+            await self._webhook.post(raised)
+
+    async def _write_lookups(self) -> None:
+        for _ in range(0, len(self._lookups), BATCH):
+            batch = list(islice(self._lookups, BATCH))
+            await self._traffic.requests.put(*batch)
+            for _ in batch:
+                self._lookups.popleft()
+
+    async def _write_counts(self) -> None:
+        # Requests go on counting meanwhile, so take away only what was written.
+        if counts := self._counts.copy():
+            await self._traffic.count(self._shadow, counts)
+            self._counts -= counts
+        for key, waiting in list(self._refused.items()):
+            written = waiting.model_copy(update={"counts": waiting.counts.copy()})
+            await self._traffic.count_refused(written)
+            waiting.counts -= written.counts
+            if not waiting.counts:
+                del self._refused[key]
+
+
+def _sketch_all(batch: list[Finding]) -> None:
+    for finding in batch:
+        if finding.text:
+            states = finding.states and finding.states.states.unpack()
+            finding.item.sketch = sketch(finding.text.conversation, states)
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    failing = False
+    while True:
+        try:
+            await chore()
+            failing = False
+        except Exception as error:
+            if not failing:  # once for each outage
+                log.warning("Review work is put off, and will be tried again.", exc_info=error)
+            failing = True
+        await asyncio.sleep(seconds)

@@ -1,0 +1,84 @@
+"""What happened, without any prompt: refusals by id, alarms, hourly totals, the shadow report."""
+
+import time
+from collections import Counter
+from typing import TypeVar
+
+from guards.base import Verdict
+from service.record import Cause, Decision
+from service.review.shelf import Shelf, Stored
+from service.store import Store
+from service.store.base import Escalation, Stream
+
+HOUR = 3600
+
+
+class Lookup(Stored):
+    """One request, under the id that its caller was given."""
+
+    stream: str
+    route: str
+    model: str
+    bundle: str
+    shadow: bool
+    decision: Decision
+    cause: Cause | None
+    verdicts: list[Verdict]
+    evidence: float | None
+    threshold: float | None
+    items: list[str]
+
+
+class Raised(Stored):
+    """An alarm. It stays on record after a release."""
+
+    stream: Stream
+    escalation: Escalation
+    shadow: bool
+
+
+class Tally(Stored):
+    counts: Counter[str]
+
+
+T = TypeVar("T", bound=Tally)
+
+
+class Refused(Tally):
+    """A stream that enforcement would have refused: how often by cause, and when last."""
+
+    stream: Stream
+
+    @property
+    def total(self) -> int:
+        return self.counts.total()
+
+
+class Traffic:
+    def __init__(self, store: Store) -> None:
+        self.requests = Shelf(store, "requests", Lookup)
+        self.alarms = Shelf(store, "alarms", Raised)
+        self.refused = Shelf(store, "shadow-refused", Refused, lambda refused: refused.total)
+        # Requests by decision, for each hour, when enforcing and in shadow mode.
+        self.hours = {
+            False: Shelf(store, "live-hours", Tally),
+            True: Shelf(store, "shadow-hours", Tally),
+        }
+
+    async def count(self, shadow: bool, counts: Counter[str]) -> None:
+        hour = int(time.time() // HOUR * HOUR)
+        new = Tally(id=str(hour), at=hour, counts=counts)
+        await self.hours[shadow].update(new.id, lambda old: _sum(old, new))
+
+    async def count_refused(self, new: Refused) -> None:
+        await self.refused.update(new.id, lambda old: _sum(old, new))
+
+    async def expire(self, before: float, keep: int) -> None:
+        for shelf in (self.requests, self.alarms, *self.hours.values()):
+            await shelf.trim(before, keep)
+        # The report is not in order of time. It goes as a whole, with its last hour.
+        await self.refused.trim(keep=keep if await self.hours[True].count() else 0)
+
+
+def _sum(old: Tally | None, new: T) -> T:
+    return new.model_copy(update={"counts": old.counts + new.counts}) if old else new
