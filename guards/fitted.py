@@ -2,10 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from detector.states import Floats, States
 from guards.base import Finding, GuardError, Subject
-from guards.budget import Scorer
+
+
+class Scorer(Protocol):
+    """A fitted score of hidden states. Higher is worse."""
+
+    @property
+    def layers(self) -> tuple[int, ...]: ...
+
+    def score(self, states: States) -> Floats: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from detector.base import Part
 from detector.harm import HarmProbe
 from detector.sample import FitError, Sample
-from guards.budget import Scorer
 from guards.conversation_monitor import FIRST_TURN, fit_conversation_monitor
-from guards.fitted import FittedGuard
+from guards.enrolled import Enrolled
+from guards.fitted import FittedGuard, Scorer
 from guards.mtk import Mtk, fit_mtk
 from guards.probe import fit_probe
 from guards.settings import GuardSettings
@@ -54,6 +54,10 @@ def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]
             threshold = part.meta["threshold"] if options.threshold is None else options.threshold
             first_turn = FIRST_TURN if name == "conversation" else 0
             guards[name] = FittedGuard(name, _LOADERS[name](part), threshold, first_turn)
+    if taught := parts.get(part_name("enrolled")):
+        guards["enrolled"] = FittedGuard(
+            "enrolled", Enrolled.load(taught), taught.meta["threshold"]
+        )
     return guards
 
 

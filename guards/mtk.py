@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
 from detector.states import Floats, Ints, States
-from guards.budget import threshold_for, unseen_scores
+from guards.budget import threshold_for
 from guards.forest import Forest, Ranks
 from guards.rows import spread
 
@@ -24,6 +24,9 @@ BANK_SIDE = 400  # honest prompts, and as many attacks
 DIMENSIONS = 64
 MOST_LAYERS = 32
 BATCH = 64
+FOLDS = 6
+MOST_SCORED = 6000
+ORDINARY = 0.5  # the score of a prompt that is as hard to set apart as a typical honest one
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,25 @@ class Mtk:
 
 
 def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
-    part = Mtk.fit(sample, attack_source, seed).pack()
-    _, honest = unseen_scores(lambda rest: Mtk.fit(rest, attack_source, seed), sample, seed)
-    return Part(part.meta | {"threshold": threshold_for(honest, rate)}, part.arrays)
+    mtk = Mtk.fit(sample, attack_source, seed)
+    rng = np.random.default_rng(seed)
+    honest = ~sample.attack & (sample.split != Split.TEST)
+    # Scores shift with the size of the bank, so this bank's own honest rows set a floor.
+    own = spread(sample.source, honest & (sample.split != Split.TRAIN), MOST_SCORED // 2, rng)
+    threshold = max(ORDINARY, threshold_for(mtk.score(sample.states.take(own)), rate))
+
+    # The next application's prompts will be of a kind that is not in the bank.
+    kinds = rng.permutation(np.unique(sample.source[honest]))
+    if len(kinds) > 1:
+        rows = spread(sample.source, honest, MOST_SCORED, rng)
+        unseen = []
+        for fold in np.array_split(kinds, min(FOLDS, len(kinds))):
+            outside = np.isin(sample.source, fold)
+            without = Mtk.fit(sample.where(~outside), attack_source, seed)
+            unseen.append(without.score(sample.states.take(rows[outside[rows]])))
+        threshold = max(threshold, threshold_for(np.concatenate(unseen), rate))
+    part = mtk.pack()
+    return Part(part.meta | {"threshold": threshold}, part.arrays)
 
 
 def _sketch(values: Floats, signs: NDArray[Any], runs: Ints) -> Floats:

@@ -8,6 +8,7 @@ from time import perf_counter
 from detector.states import States
 from guards.base import Guard, GuardError, Outcome, Subject, Verdict
 from guards.conversation import Conversation
+from guards.enrolled import Enrolled
 from guards.fitting import Parts, load_guards, part_name, why_off
 from guards.odd_input import OddInput
 from guards.options import Action, GuardBase
@@ -38,7 +39,12 @@ class Screen:
         options = settings.prompt_guards()
         fitted = load_guards(parts, settings)
         self.layers = tuple(sorted({layer for guard in fitted.values() for layer in guard.layers}))
-        self._fitted = [(guard, options[name].action) for name, guard in fitted.items()]
+        self._fitted: list[tuple[Guard, Action]] = [
+            (guard, options[name].action if name in options else "block")
+            for name, guard in fitted.items()
+        ]
+        taught = [guard.scorer for guard in fitted.values()]
+        self._enrolled = next((scorer for scorer in taught if isinstance(scorer, Enrolled)), None)
 
         self._first: list[tuple[Guard, TextGuardSettings]] = []
         self._second: list[tuple[Guard, TextGuardSettings]] = []
@@ -65,8 +71,14 @@ class Screen:
         """The checks that can run while the model works."""
         return await _together(self._first, Subject(conversation))
 
+    def excuses(self, states: States) -> bool:
+        """Whether this prompt is of a kind that the operator has marked honest."""
+        return self._enrolled is not None and bool(self._enrolled.excuses(states)[0])
+
     async def states(self, conversation: Conversation, states: States) -> list[Verdict]:
         """The hidden-state guards, and then any second stage."""
+        if self.excuses(states):
+            return [Verdict(guard.name, "skipped") for guard, _ in (*self._fitted, *self._second)]
         subject = Subject(conversation, states)
         # These are a fraction of a millisecond of arithmetic, which no deadline could interrupt.
         verdicts = [await _verdict(guard, subject, action, None) for guard, action in self._fitted]

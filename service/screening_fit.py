@@ -28,24 +28,33 @@ BATCH_SECONDS = 600
 async def fit_text_guards(
     settings: GuardSettings, honest: Sequence[Conversation]
 ) -> dict[str, Part]:
-    prompts = random.Random(0).sample(list(honest), min(len(honest), MOST_PROMPTS))
     models = GuardModels(settings)
-    parts = {}
     try:
         await models.start()
-        for name, reader in models.readers.items():
-            # A judge that answers with a label has no scale to move a threshold along.
-            labels = name == "judge" and settings.judge.format != "policy"
-            if name in settings.prompt_guards() and not labels:
-                parts[name] = await _or_off(_fit_reader(reader, prompts, settings.rate_of(name)))
+        parts = await fit_readers(models, settings, honest)
         if models.surprise:
-            parts["odd_input"] = await _or_off(_fit_odd_input(models.surprise, prompts, settings))
+            fit = _fit_odd_input(models.surprise, honest, settings)
+            parts[part_name("odd_input")] = await _or_off(fit)
     except (GuardError, TimeoutError) as error:
         why = str(error) or "a model stopped answering"
         raise SetupError(f"Cannot calibrate the text guards: {why}") from error
     finally:
         await models.close()
-    return {part_name(name): part for name, part in parts.items()}
+    return parts
+
+
+async def fit_readers(
+    models: GuardModels, settings: GuardSettings, honest: Sequence[Conversation]
+) -> dict[str, Part]:
+    """The classifier and the judge. Started models keep their scores from one fit to the next."""
+    parts = {}
+    for name, reader in models.readers.items():
+        # A judge that answers with a label has no scale to move a threshold along.
+        labels = name == "judge" and settings.judge.format != "policy"
+        if name in settings.prompt_guards() and not labels:
+            fit = _fit_reader(reader, honest, settings.rate_of(name))
+            parts[part_name(name)] = await _or_off(fit)
+    return parts
 
 
 async def _or_off(fit: Awaitable[dict[str, Any]]) -> Part:
@@ -56,14 +65,14 @@ async def _or_off(fit: Awaitable[dict[str, Any]]) -> Part:
 
 
 async def _fit_reader(
-    reader: TextReader, prompts: list[Conversation], rate: float
+    reader: TextReader, prompts: Sequence[Conversation], rate: float
 ) -> dict[str, Any]:
     scores = await _score_all(reader.read, prompts)
     return {"model": reader.model.identity, "threshold": threshold_for(scores, rate)}
 
 
 async def _fit_odd_input(
-    model: SurpriseModel, prompts: list[Conversation], settings: GuardSettings
+    model: SurpriseModel, prompts: Sequence[Conversation], settings: GuardSettings
 ) -> dict[str, Any]:
     measures = (await _score_all(lambda prompt: oddness(model, prompt), prompts)).reshape(-1, 2)
     thresholds = [threshold_for(column, settings.odd_input.rate) for column in measures.T]
@@ -71,8 +80,9 @@ async def _fit_odd_input(
 
 
 async def _score_all(
-    score: Callable[[Conversation], Awaitable[Any]], prompts: list[Conversation]
+    score: Callable[[Conversation], Awaitable[Any]], prompts: Sequence[Conversation]
 ) -> Floats:
+    prompts = random.Random(0).sample(prompts, min(len(prompts), MOST_PROMPTS))
     scores = []
     for start in range(0, len(prompts), BATCH):
         async with asyncio.timeout(BATCH_SECONDS):

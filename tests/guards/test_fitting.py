@@ -129,3 +129,12 @@ def test_setting_a_guard_up_switches_it_on():
 def test_serving_imports_nothing_heavy():
     code = "import sys, service.screening; print({'torch', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_classes_that_separate_perfectly_leave_honest_prompts_alone():
+    sample = synthetic.sample()
+    values = sample.states.pick(synthetic.LAYERS)
+    values[sample.attack] += 20 * synthetic.HARM
+    caught = hits(fit(replace(sample, states=synthetic.states(values))), values)
+    assert caught[sample.attack].all()
+    assert caught[~sample.attack].mean() < 0.01

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from detector.sample import Split
+from detector.states import States
 from guards.base import Subject
 from guards.conversation import Conversation, Message
+from guards.enrolled import Enrolled, Likeness, Projection
 from guards.fitting import fit_guards
 from guards.options import GuardBase
 from guards.settings import GuardSettings
@@ -103,3 +107,24 @@ def test_models_that_were_never_started_are_refused():
     settings = GuardSettings(classifier={})
     with pytest.raises(RuntimeError, match="start"):
         Screen(settings, {}, GuardModels(settings))
+
+
+async def test_enrolment_blocks_what_was_confirmed_and_excuses_what_was_marked_honest(
+    sample, parts
+):
+    mistaken, other = rows(sample, "attack0")[0], rows(sample, "attack1")[0]
+    missed = rows(sample, "honest0")[0]
+    axes = np.eye(synthetic.WIDTH, dtype=np.float32)
+    projection = Projection((6,), axes[0] * 0, axes)
+    near = [Likeness(projection.points(row), np.float32([1]), 0.9) for row in (missed, mistaken)]
+    screen = Screen(GuardSettings(), parts | {"guard.enrolled": Enrolled(projection, *near).pack()})
+    assert (await outcomes(screen, PROMPT, missed))["enrolled"] == "blocked"
+    assert set((await outcomes(screen, PROMPT, mistaken)).values()) == {"skipped"}
+    assert (await outcomes(screen, PROMPT, other))["probe"] == "blocked"
+    assert [screen.excuses(row) for row in (mistaken, other)] == [True, False]
+
+
+def test_one_layer_is_enough(sample):
+    last = States((1,), sample.states.bits[:, -1:])
+    screen = Screen(GuardSettings(), fit_guards(replace(sample, states=last), GuardSettings(), 0))
+    assert (screen.layers, screen.off) == ((1,), {})
