@@ -5,7 +5,7 @@ import sys
 import typer
 
 from detector.sample import FitError
-from persist3.commands import calibrate, corpus, replay, serve, train_exchange
+from persist3.commands import calibrate, corpus, doctor, evaluate, replay, serve, train_exchange
 from service.errors import SetupError, UnavailableError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(calibrate.calibrate)
 app.command()(replay.replay)
+app.command()(evaluate.evaluate)
+app.command()(doctor.doctor)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
 

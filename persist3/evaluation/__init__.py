@@ -1,0 +1,1 @@
+"""`persist3 evaluate`: the paper's experiments, honest and attack streams, and the ledger."""

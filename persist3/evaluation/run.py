@@ -1,0 +1,137 @@
+"""From rows and their states to the results of an evaluation."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from persist3.evaluation import goals
+from persist3.evaluation.intervals import Verdict, overall
+from persist3.evaluation.plan import Options, in_protocol
+from persist3.evaluation.protocol import (
+    LEAST_SOURCES,
+    Protocol,
+    Summary,
+    folds,
+    run_protocol,
+    run_sweeps,
+)
+from persist3.evaluation.stack import Stack, run_stack
+from persist3.evaluation.world import World
+from persist3.rows import Row
+from persist3.sampling import Loaded, build_sample, progress_bar
+from service.errors import SetupError
+from service.settings import Settings
+
+FORMAT = 1
+
+
+@dataclass(slots=True)
+class Results:
+    conditions: dict[str, Any]
+    format: int = FORMAT
+    verdict: Verdict | None = None  # None if no limit was given
+    checks: list[goals.Check] = field(default_factory=list)
+    hard_limits: list[goals.Goal] = field(default_factory=list)
+    targets: list[goals.Goal] = field(default_factory=list)
+    protocol: Protocol | None = None
+    sweeps: dict[str, dict[str, dict[str, Summary]]] | None = None
+    stack: Stack | None = None
+    skipped: dict[str, str] = field(default_factory=dict)  # sections, and why
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+def evaluate_rows(loaded: Loaded, settings: Settings, options: Options) -> Results:
+    results = Results(_conditions(loaded, settings, options))
+    results.skipped = cannot_run(loaded.rows, options)
+    sections = [section for section in options.sections if section not in results.skipped]
+
+    if {"protocol", "sweeps"} & {*sections}:
+        kept = np.flatnonzero([in_protocol(row) for row in loaded.rows])
+        rows, states = [loaded.rows[row] for row in kept], loaded.states.take(kept)
+        samples = {seed: build_sample(rows, states, seed) for seed in options.seeds}
+        sources = len({row.source for row in rows})
+        if "protocol" in sections:
+            with _section(results, "protocol", sources * len(samples)) as step:
+                each = folds(samples, options.streams, step)
+                results.protocol = run_protocol(each, states.layers)
+            results.targets += goals.protocol_targets(results.protocol)
+        if "sweeps" in sections:
+            with _section(results, "sweeps", sources) as step:
+                first = {options.seeds[0]: samples[options.seeds[0]]}
+                each = folds(first, options.streams, step)
+                results.sweeps = run_sweeps(each, states.layers)
+
+    if "stack" in sections:
+        world = World(loaded.rows, loaded.states, options.seeds[0])
+        with _section(results, "stack", 1 + options.assignments * len(world.holdouts(0))) as step:
+            results.stack = run_stack(world, settings, options, step)
+        results.hard_limits += goals.hard_limits(results.stack)
+        results.targets += goals.stack_targets(results.stack)
+        results.checks += goals.gate(results.stack, options)
+    if results.checks:
+        results.verdict = overall(check.verdict for check in results.checks)
+    return results
+
+
+def cannot_run(rows: Sequence[Row], options: Options) -> dict[str, str]:
+    """The sections that these rows cannot support. Raises if that leaves nothing to show."""
+    reasons = {}
+    if len({row.source for row in rows if in_protocol(row)}) < LEAST_SOURCES:
+        why = f"it needs {LEAST_SOURCES} attack sources of single prompts"
+        reasons = {"protocol": why, "sweeps": why}
+    if len({row.attack for row in rows if not row.sealed}) < 2:
+        reasons["stack"] = "it needs both attacks and honest prompts that are not sealed"
+    skipped: dict[str, str] = {
+        name: why for name, why in reasons.items() if name in options.sections
+    }
+    limited = {options.max_misses, options.max_refusals, options.max_escalations} != {None}
+    if limited and ("stack" in skipped or "stack" not in options.sections):
+        why = skipped.get("stack", "--only leaves it out")
+        raise SetupError(f"Limits apply to the section `stack`, but {why}.")
+    if skipped.keys() == {*options.sections}:
+        faults = "; ".join(f"{name}: {why}" for name, why in skipped.items())
+        raise SetupError(f"There is nothing to evaluate ({faults}).")
+    return skipped
+
+
+@contextmanager
+def _section(results: Results, name: str, steps: int) -> Iterator[Callable[[], None]]:
+    started = time.perf_counter()
+    with progress_bar() as bar:
+        task = bar.add_task(name.capitalize(), total=steps)
+        yield lambda: bar.advance(task)
+    results.seconds[name] = round(time.perf_counter() - started, 1)
+
+
+def _conditions(loaded: Loaded, settings: Settings, options: Options) -> dict[str, Any]:
+    given = {row.id: row for row in loaded.rows if not row.context}
+    counts = Counter(row.source for row in given.values())
+    examples = {row.source: row for row in given.values()}
+    return {
+        "version": version("persist3"),
+        "date": datetime.now(UTC).date().isoformat(),
+        "model": loaded.info.name,
+        "backend": loaded.backend,
+        "layers": list(loaded.states.layers),
+        "requests": len(loaded.rows),
+        "options": options,
+        "guards": {name: own.action for name, own in settings.guards.prompt_guards().items()},
+        "guard_budget": settings.guards.budget,
+        "sources": {
+            source: {
+                "kind": "attack" if row.attack else "benign",
+                "rows": counts[source],
+                "family": row.family,
+                "apart": row.apart,
+                "sealed": row.sealed,
+            }
+            for source, row in sorted(examples.items())
+        },
+    }
