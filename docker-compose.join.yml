@@ -13,5 +13,6 @@ services:
   proxy: *join
   calibrate:
     <<: *join
-    depends_on: !reset {}
+    depends_on: !override
+      redis: {condition: service_healthy}
   vllm: !reset null

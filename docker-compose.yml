@@ -14,13 +14,14 @@ x-persist3: &persist3
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-x-model: &model
+x-shared: &shared
   PERSIST3_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   PERSIST3_BUNDLE: /data/models/${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}/calibrated.bundle
   PERSIST3_BACKEND: vllm
   PERSIST3_UPSTREAM: http://vllm:8000
   PERSIST3_UPSTREAM_KEY: ${API_KEY:?run deploy/init-env.sh}
   PERSIST3_WORKER_SECRET: ${WORKER_SECRET:?run deploy/init-env.sh}
+  PERSIST3_REDIS: redis://:${REDIS_PASSWORD:?run deploy/init-env.sh}@redis:6379
 
 x-service: &service
   restart: unless-stopped
@@ -31,8 +32,7 @@ services:
   proxy:
     <<: [*persist3, *service]
     environment:
-      <<: *model
-      PERSIST3_REDIS: redis://:${REDIS_PASSWORD:?run deploy/init-env.sh}@redis:6379
+      <<: *shared
       PERSIST3_ADMIN_TOKEN: ${ADMIN_TOKEN:?run deploy/init-env.sh}
       PERSIST3_SHADOW: ${SHADOW:-false}
       PERSIST3_WORKERS: ${WORKERS:-2}
@@ -52,15 +52,16 @@ services:
   calibrate:
     <<: *persist3
     entrypoint: [first-start.sh, /prompts]
-    environment: *model
+    environment: *shared
     env_file: *settings
     healthcheck: {disable: true}
     volumes:
       - data:/data
       - ${PROMPTS:-no-prompts}:/prompts:ro
-    networks: [model]
+    networks: [model, state] # enrolled prompts carry over to a new bundle
     depends_on:
       vllm: {condition: service_healthy}
+      redis: {condition: service_healthy}
 
   vllm:
     <<: *service
