@@ -12,6 +12,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.support.redis"]
+
 
 @pytest.fixture(scope="session")
 def invented_bundle(tmp_path_factory):

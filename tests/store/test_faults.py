@@ -1,0 +1,229 @@
+"""A store that fails does so within its deadline, and recovers by itself."""
+
+import asyncio
+import sqlite3
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from service.errors import SetupError, UnavailableError
+from service.settings import Settings
+from service.store import FILE_NAME, open_store, redis_scripts
+from service.store.base import Stream
+from service.store.redis_link import RedisLink
+from tests.support.programs import eventually
+from tests.support.redis import RedisServer, cluster, sentinel_group
+from tests.support.stores import ALICE, BOB, entry, escalation, numbers
+
+CROWD = [Stream(f"s{number}", "c0de", True) for number in range(12)]  # some on every node
+
+
+@pytest.fixture
+async def opened(tmp_path):
+    stores = []
+
+    def one(deadline=1, **place):
+        stores.append(
+            open_store(Settings(data_dir=tmp_path, deadlines={"store": deadline}, **place))
+        )
+        return stores[-1]
+
+    yield one
+    for store in stores:
+        await store.close()
+
+
+async def fails_in_time(call, match=None):
+    with pytest.raises(UnavailableError, match=match):
+        await asyncio.wait_for(call, 10)
+
+
+async def recovered(call):
+    async with asyncio.timeout(40):
+        while True:
+            try:
+                return await call()
+            except UnavailableError:
+                await asyncio.sleep(0.1)
+
+
+async def test_redis_frozen_killed_and_restarted(opened, tmp_path):
+    with RedisServer(tmp_path) as server:
+        store = opened(redis=server.url)
+        await store.escalate(ALICE, 0, escalation())
+        with server.frozen():
+            await asyncio.gather(*(fails_in_time(store.standing(BOB)) for _ in range(100)))
+        # A late answer to an earlier call must not be taken for this one's.
+        assert (await store.standing(ALICE))[1].escalation
+        server.kill()
+        await fails_in_time(store.append(BOB, 0, "w", entry(1), 3))
+        server.start()
+        assert (await store.standing(ALICE))[1].escalation
+        server.kill()
+        server.start()
+        assert (await store.append(BOB, 0, "w", entry(1), 3)).added
+
+
+async def test_a_full_redis_refuses_writes_and_quotes_none(opened, tmp_path):
+    with RedisServer(tmp_path, password="hunter2") as server:
+        store = opened(redis=server.url)
+        server.client.config_set("maxmemory", 1)
+        await fails_in_time(store.escalate(ALICE, 0, escalation()), "^Redis: command not allowed")
+        await fails_in_time(store.append(ALICE, 0, "w", entry(1), 3), "maxmemory")
+        server.client.config_set("maxmemory", 0)
+        assert await store.escalate(ALICE, 0, escalation())
+        await fails_in_time(opened(redis=server.url.replace("hunter", "x")).secret(), "password")
+
+
+async def test_a_redis_that_lost_its_data_gets_the_same_secret_back(opened, tmp_path):
+    with RedisServer(tmp_path) as server:
+        store = opened(redis=server.url)
+        secret = await store.secret()
+        server.client.flushall()
+        await store.sweep()
+        assert await opened(redis=server.url).secret() == secret
+
+
+@pytest.mark.parametrize("last", ["ESCALATE", "INDEX"])
+async def test_a_crash_between_two_writes_hides_no_escalation(opened, redis_url, monkeypatch, last):
+    run = RedisLink.run
+
+    async def crashing(link, script, *rest):
+        if script is getattr(redis_scripts, last):
+            raise SystemError
+        return await run(link, script, *rest)
+
+    store = opened(redis=redis_url)
+    await store.escalate(BOB, 0, escalation())
+    monkeypatch.setattr(RedisLink, "run", crashing)
+    with pytest.raises(SystemError):
+        await store.escalate(ALICE, 0, escalation())
+    stands = (await store.standing(ALICE))[1].escalation is not None
+    assert stands == (last == "INDEX")
+    assert [info.stream for info in await store.streams(True, limit=1)] == [
+        ALICE if stands else BOB
+    ]
+
+
+async def test_sentinel_fails_over_from_a_frozen_master(opened, tmp_path):
+    with sentinel_group(tmp_path) as (url, master, replica):
+        store = opened(redis=url)
+        await store.escalate(ALICE, 0, escalation())
+        with master.frozen():
+            window = await recovered(lambda: store.append(ALICE, 0, "w", entry(1), 3))
+            assert window.standing.escalation
+            assert replica.client.info("replication")["role"] == "master"
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_a_cluster_fails_over(opened, tmp_path, fault):
+    with cluster(tmp_path, replicas=1) as (url, masters, (follower,)), ExitStack() as stack:
+        store = opened(redis=url)
+        for stream in CROWD:
+            await store.escalate(stream, 0, escalation())
+        eventually(lambda: follower.client.dbsize() == masters[0].client.dbsize() > 0)
+        masters[0].kill() if fault == "killed" else stack.enter_context(masters[0].frozen())
+        for stream in CROWD:
+            window = await recovered(partial(store.append, stream, 0, "w", entry(1), 3))
+            assert window.standing.escalation
+        assert len(await recovered(lambda: store.streams(True))) == len(CROWD)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://:hunter2@127.0.0.1:1",
+        "redis://:hunter2@127.0.0.1:port",
+        "redis+sentinel://:hunter2@127.0.0.1:1",
+        "redis+cluster://:hunter2@127.0.0.1",
+        "redis+ring://:hunter2@127.0.0.1:1/x",
+    ],
+)
+def test_a_bad_address_is_explained_without_its_password(url):
+    with pytest.raises(SetupError, match="Expected redis://") as raised:
+        open_store(Settings(redis=url))
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_a_locked_file_leaves_the_event_loop_free(opened, tmp_path):
+    store = opened()
+    await store.append(ALICE, 0, "w", entry(1), 3)
+    with closing(sqlite3.connect(tmp_path / FILE_NAME, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        waiting = asyncio.gather(
+            *(fails_in_time(store.append(BOB, 0, "w", entry(n), 3), "locked") for n in range(50))
+        )
+        await asyncio.sleep(0)
+        assert (await store.standing(ALICE))[0] == ALICE
+        assert not waiting.done()
+        await waiting
+    assert numbers(await store.append(ALICE, 0, "w", entry(2), 3)) == [1, 2]
+
+
+FILLS_THE_DISK = """
+import asyncio, resource, sys
+from service.errors import UnavailableError
+from service.settings import Settings
+from service.store import open_store
+from tests.support.stores import *
+
+async def main():
+    store = open_store(Settings(data_dir=sys.argv[1]))
+    await store.escalate(ALICE, 0, escalation())
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, before[1]))
+    try:
+        for number in range(1000):
+            await store.append(BOB, 0, "w", entry(number), 3)
+    except UnavailableError:
+        print("refused", bool((await store.standing(ALICE))[1].escalation))
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    print((await store.append(BOB, 0, "w", entry(number), 3)).total == number + 1)
+
+asyncio.run(main())
+"""
+
+APPENDS = """
+import asyncio, sys
+from service.settings import Settings
+from service.store import open_store
+from tests.support.stores import *
+
+async def main(start):
+    store = open_store(Settings(data_dir=sys.argv[1], deadlines={"store": 30}))
+    numbers = range(start, start + 300)
+    await asyncio.gather(*(store.append(ALICE, 0, "w", entry(n), 1000) for n in numbers))
+
+asyncio.run(main(int(sys.argv[2])))
+"""
+
+
+def child(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+
+
+def test_a_full_disk_refuses_writes_and_loses_nothing(tmp_path):
+    assert child(FILLS_THE_DISK, tmp_path).communicate()[0].split() == [
+        b"refused",
+        b"True",
+        b"True",
+    ]
+
+
+async def test_processes_that_start_together_share_one_file(opened, tmp_path):
+    for worker in [child(APPENDS, tmp_path, start) for start in (0, 300, 600)]:
+        worker.communicate()
+        assert worker.returncode == 0
+    assert sorted(numbers(await opened().append(ALICE, 0, "w", entry(0), 1000))) == list(range(900))
+    assert (tmp_path / FILE_NAME).stat().st_mode & 0o077 == 0
+
+
+async def test_a_damaged_file_is_named_and_left_alone(opened, tmp_path):
+    (tmp_path / FILE_NAME).write_bytes(b"not a database" * 100)
+    await fails_in_time(opened().secret(), f"{FILE_NAME}: file is not a database")
+    assert (tmp_path / FILE_NAME).read_bytes() == b"not a database" * 100

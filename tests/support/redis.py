@@ -1,0 +1,135 @@
+"""Real Redis processes on loopback: alone, under Sentinel, and as a cluster."""
+
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.programs import eventually, need
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class RedisServer:
+    """Keeps an append-only file, so it has its data again after `kill` and `start`."""
+
+    def __init__(self, folder, *lines, password=None, sentinel=False):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port = _free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.url = f"redis://{f':{password}@' if password else ''}{self.address}"
+        self.client = redis.Redis(
+            "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 1)
+        )
+        lines = [f"port {self.port}", "bind 127.0.0.1", f'dir "{folder}"', "logfile log", *lines]
+        if not sentinel:
+            lines += ['save ""', "appendonly yes", "repl-diskless-sync-delay 0"]
+        if password:
+            lines += [f"requirepass {password}", f"masterauth {password}"]
+        (folder / "redis.conf").write_text("\n".join(lines) + "\n")
+        self._command = [need("redis-server"), folder / "redis.conf", *["--sentinel"] * sentinel]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.client.close()
+
+    def start(self):
+        self._process = subprocess.Popen(self._command)
+        eventually(self._answers)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    @contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def is_following(self):
+        return self.client.info("replication").get("master_link_status") == "up"
+
+    def _answers(self):
+        assert self._process.poll() is None, "redis-server ended at its start"
+        with suppress(redis.ConnectionError):
+            return self.client.ping()
+
+
+@contextmanager
+def sentinel_group(folder):
+    """Yields the address, the master and its replica."""
+    with (
+        RedisServer(folder / "master", password="pass") as master,
+        RedisServer(
+            folder / "replica", f"replicaof 127.0.0.1 {master.port}", password="pass"
+        ) as replica,
+    ):
+        eventually(replica.is_following)
+        lines = (
+            f"sentinel monitor main 127.0.0.1 {master.port} 1",
+            "sentinel auth-pass main pass",
+            "sentinel down-after-milliseconds main 1000",
+            "sentinel failover-timeout main 2000",
+        )
+        with RedisServer(folder / "sentinel", *lines, password="other", sentinel=True) as sentinel:
+            eventually(lambda: sentinel.client.sentinel_slaves("main"))
+            url = f"redis+sentinel://:pass@{sentinel.address}/main?sentinel_password=other"
+            yield url, master, replica
+
+
+@contextmanager
+def cluster(folder, replicas=0):
+    """Yields the address, three masters, and the replicas of the first `replicas` of them."""
+    lines = "cluster-enabled yes", "cluster-node-timeout 1000", "cluster-replica-validity-factor 0"
+    with ExitStack() as stack:
+        nodes, buses = [], []
+        for number in range(3 + replicas):
+            buses.append(_free_port())
+            node = RedisServer(folder / str(number), *lines, f"cluster-port {buses[-1]}")
+            nodes.append(stack.enter_context(node))
+        masters, followers = nodes[:3], nodes[3:]
+        for master, slots in zip(masters, ("0 5460", "5461 10922", "10923 16383"), strict=True):
+            master.client.execute_command(f"CLUSTER ADDSLOTSRANGE {slots}")
+        for node in nodes[1:]:
+            node.client.execute_command("CLUSTER MEET 127.0.0.1", nodes[0].port, buses[0])
+
+        def agreed():
+            views = [node.client.execute_command("CLUSTER INFO") for node in nodes]
+            wanted = {"cluster_state": "ok", "cluster_known_nodes": str(len(nodes))}
+            return all(wanted.items() <= view.items() for view in views)
+
+        eventually(agreed)
+        for follower, master in zip(followers, masters, strict=False):
+            leader = master.client.execute_command("CLUSTER MYID")
+            follower.client.execute_command("CLUSTER REPLICATE", leader)
+            eventually(follower.is_following)
+        yield f"redis+cluster://{','.join(node.address for node in masters)}", masters, followers
+
+
+@pytest.fixture(scope="session")
+def _shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(_shared_redis):
+    """Of one server for all tests, emptied for each. For faults, start a `RedisServer`."""
+    _shared_redis.client.flushall()
+    return _shared_redis.url
