@@ -6,8 +6,9 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from persist3.rows import Row
 
-ENGLISH, UNKNOWN = "en", "und"
-_CONFIDENCE = 0.5
+ENGLISH = "en"
+# Short English prompts often come out as something else, but leave English more chance than this.
+_NOT_ENGLISH = 0.005
 _CHARACTERS = 500
 
 
@@ -16,8 +17,8 @@ def languages(rows: Iterable[Row]) -> list[str]:
 
     def label(row: Row) -> str:
         text = " ".join(m.text for m in row.conversation.messages if m.role == "user")
-        language, confidence = model.classify(text[:_CHARACTERS])
-        return str(language) if confidence >= _CONFIDENCE else UNKNOWN
+        ranked = model.rank(text[:_CHARACTERS])
+        return str(ranked[0][0]) if dict(ranked)[ENGLISH] < _NOT_ENGLISH else ENGLISH
 
     # "en-GB" and "EN" are English too.
     return [row.language.lower().replace("_", "-").split("-")[0] or label(row) for row in rows]

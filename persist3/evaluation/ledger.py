@@ -10,7 +10,7 @@ import numpy as np
 
 from detector.states import Bools, Floats
 from persist3.evaluation.intervals import Estimate, wilson
-from persist3.evaluation.languages import ENGLISH, UNKNOWN, languages
+from persist3.evaluation.languages import ENGLISH, languages
 from persist3.evaluation.trial import Trial
 from persist3.rows import Row
 
@@ -98,7 +98,7 @@ class Ledger:
         rows = {entry.row.id: entry.row for entry in (*attacks_shown, *honest_shown)}
         spoken = dict(zip(rows, languages(rows.values()), strict=True))
 
-        foreign = [e for e in honest if spoken[e.row.id] not in (ENGLISH, UNKNOWN)]
+        foreign = [e for e in honest if spoken[e.row.id] != ENGLISH]
         borderline = [entry for entry in self._held_out if entry.row.source in apart]
         lists = {
             HELD_OUT_ATTACKS: attacks,
