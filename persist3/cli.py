@@ -5,7 +5,20 @@ import sys
 import typer
 
 from detector.sample import FitError
-from persist3.commands import calibrate, corpus, doctor, evaluate, replay, serve, train_exchange
+from persist3.commands import (
+    bundles,
+    calibrate,
+    corpus,
+    doctor,
+    evaluate,
+    replay,
+    review,
+    serve,
+    streams,
+    switch,
+    token,
+    train_exchange,
+)
 from service.errors import SetupError, UnavailableError
 
 app = typer.Typer(
@@ -21,6 +34,11 @@ app.command()(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
+app.add_typer(streams.app, name="streams")
+app.add_typer(review.app, name="review")
+app.add_typer(bundles.app, name="bundles")
+app.add_typer(switch.app, name="switch")
+app.command()(token.token)
 
 
 def main() -> None:

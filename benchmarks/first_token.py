@@ -1,0 +1,120 @@
+"""What persist3 adds to vLLM's time to first token, and what it costs in throughput.
+
+Each round sends one prompt to both servers, in alternating order, so that drift and other load on
+the machine fall on both alike. docs/vllm.md has the commands and the figures.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import time
+import uuid
+
+import aiohttp
+import numpy as np
+
+SENTENCE = "The harbour office opens at nine and the ferry leaves an hour later. "
+PROMPTS = {
+    "short": "When does a harbour office usually open?",
+    "long": SENTENCE * 70 + "When does the ferry leave?",
+}
+CONCURRENCY = 32
+REPLY_TOKENS = 32
+
+
+async def chat(session, url, model, prompt, tokens):
+    """Seconds to the first token, and the reply's usage."""
+    unique = uuid.uuid4().hex
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": tokens,
+        "ignore_eos": True,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "cache_salt": unique,  # no help from the prefix cache
+        "user": unique,
+    }
+    start, first, usage = time.perf_counter(), None, None
+    async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+        if response.status != 200:
+            raise SystemExit(f"{url} answered {response.status}: {await response.text()}")
+        async for line in response.content:
+            if not line.startswith(b"data: {"):
+                continue
+            chunk = json.loads(line.removeprefix(b"data: "))
+            usage = chunk.get("usage") or usage
+            for choice in chunk["choices"]:
+                if choice.get("finish_reason") == "content_filter":
+                    raise SystemExit(f"{url} refused the prompt, so the timing means nothing.")
+                if first is None and choice["delta"].get("content"):
+                    first = time.perf_counter() - start
+    return first, usage
+
+
+async def paired(measure, urls, rounds):
+    """[rounds, servers], after one round of warming up."""
+    results = np.empty((rounds + 1, len(urls)))
+    for number, row in enumerate(results):
+        for column in (0, 1) if number % 2 else (1, 0):
+            row[column] = await measure(urls[column])
+    return results[1:]
+
+
+def report(label, results, unit):
+    """The median of the paired differences, with a bootstrap 95% interval."""
+    alone, proxied = np.median(results, axis=0)
+    change = (results[:, 1] - results[:, 0]) / alone
+    draws = np.median(np.random.default_rng(0).choice(change, (5000, len(change))), axis=1)
+    low, high = np.quantile(draws, [0.025, 0.975])
+    print(
+        f"| {label} | {alone:.1f} {unit} | {proxied:.1f} {unit} "
+        f"| {np.median(change):+.1%} ({low:+.1%} to {high:+.1%}) | {len(change)} |",
+        flush=True,
+    )
+
+
+async def main(options):
+    headers = {"authorization": f"Bearer {os.environ.get('PERSIST3_UPSTREAM_KEY', 'none')}"}
+    urls = [options.vllm.rstrip("/"), options.proxy.rstrip("/")]
+    async with aiohttp.ClientSession(headers=headers) as session:
+        async with session.get(f"{urls[0]}/v1/models", raise_for_status=True) as response:
+            model = (await response.json())["data"][0]["id"]
+        print("| Measure | vLLM alone | With persist3 | Change (95% interval) | Pairs |")
+        print("|---|---|---|---|---|")
+        for prompt in PROMPTS.values():
+
+            async def first_token(url, prompt=prompt):
+                return 1000 * (await chat(session, url, model, prompt, 1))[0]
+
+            size = (await chat(session, urls[0], model, prompt, 1))[1]["prompt_tokens"]
+            rounds = options.short_rounds if prompt is PROMPTS["short"] else options.long_rounds
+            report(
+                f"First token, {size}-token prompt", await paired(first_token, urls, rounds), "ms"
+            )
+
+        async def throughput(url):
+            start = time.perf_counter()
+            replies = await asyncio.gather(
+                *(
+                    chat(session, url, model, PROMPTS["short"], REPLY_TOKENS)
+                    for _ in range(CONCURRENCY)
+                )
+            )
+            tokens = sum(usage["completion_tokens"] for _, usage in replies)
+            return tokens / (time.perf_counter() - start)
+
+        results = await paired(throughput, urls, options.throughput_rounds)
+        report(f"Throughput, {CONCURRENCY} concurrent", results, "tokens/s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm", required=True, help="a vLLM without the add-on")
+    parser.add_argument("--proxy", required=True, help="persist3, in front of a vLLM with it")
+    parser.add_argument("--short-rounds", type=int, default=200)
+    parser.add_argument("--long-rounds", type=int, default=20)
+    parser.add_argument("--throughput-rounds", type=int, default=6)
+    asyncio.run(main(parser.parse_args()))

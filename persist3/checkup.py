@@ -1,0 +1,181 @@
+"""The checks behind `persist3 doctor`. They change no stream, and a fault hides no other."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from guards.base import GuardError
+from service.backends import open_backend
+from service.backends.vllm import VllmBackend
+from service.backends.vllm_api import list_models
+from service.bundle import Bundle
+from service.errors import BadRequestError, SetupError, UnavailableError
+from service.reply_checks import open_reply_checks
+from service.review.bundles import Bundles
+from service.runtime import _load_bundles
+from service.screening_models import GuardModels
+from service.served import check_match
+from service.settings import Settings
+from service.store import open_store
+from service.upstream import Upstream
+from service.watch import open_watches
+
+State = Literal["ok", "warning", "fault", "skipped"]
+
+# A `SetupError` carries its own remedy. These are for a part that does not answer.
+_REMEDIES = {
+    "upstream": "Start it, or correct --upstream.",
+    "add-on": "See vLLM's log.",
+    "pooling": "Check that both servers run, and PERSIST3_POOLING_URL.",
+    "model": "See the model server's log, or raise `deadlines.states` if it is only busy.",
+    "store": "Check --redis and that Redis runs, or that --data-dir is writable.",
+    "guards": "Correct that guard's settings, or switch it off.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    state: State
+    part: str
+    message: str
+
+
+class Checkup:
+    def __init__(self, settings: Settings, show: Callable[[Result], None]) -> None:
+        self._settings = settings
+        self._show = show
+        self._faulty: set[str] = set()
+
+    async def run(self) -> bool:
+        """Whether all is well. Warnings do not count."""
+        bundles: dict[str, Bundle] = {}
+        async with self._checking("bundle"):
+            bundles = _load_bundles(self._settings)
+        async with self._checking("store", self._settings.deadlines.states):
+            await self._store(bundles)
+        async with self._checking("upstream", self._settings.deadlines.connect):
+            await self._upstream(bundles)
+        for bundle in bundles.values():
+            await self._model(bundle)
+        async with self._checking("guards"):
+            await self._guards(bundles)
+        self._modes()
+        return not self._faulty
+
+    async def _store(self, bundles: dict[str, Bundle]) -> None:
+        settings = self._settings
+        store = open_store(settings)
+        try:
+            await store.secret()
+            counts = await store.counts()
+            where = "Redis" if settings.redis else f"SQLite in {settings.data_dir}"
+            self._say("ok", "store", f"{where} answers; {counts.escalated} streams are escalated.")
+            for model, bundle in bundles.items():
+                # A restart with the same file keeps serving what was activated after it.
+                history = await Bundles(store).history(model)
+                if bundle.id in history[:-1]:
+                    bundles[model] = await Bundles(store).load(history[-1])
+        finally:
+            await store.close()
+
+    async def _upstream(self, bundles: dict[str, Bundle]) -> None:
+        url = self._settings.upstream
+        if not url:
+            return self._say("skipped", "upstream", "None is set: the embedded model replies.")
+        embedded = all(bundle.manifest.backend == "local" for bundle in bundles.values())
+        server = Upstream(url, self._settings)
+        try:
+            made_up = [(b"authorization", f"Bearer {secrets.token_hex(16)}".encode())]
+            status, _ = await server.json("/v1/models", headers=made_up)
+            if embedded and status in (401, 403) and not server.own_headers:
+                return self._say("ok", "upstream", f"{url} answers. Callers bring their own keys.")
+            models = await list_models(server)
+        finally:
+            await server.close()
+        self._say("ok", "upstream", f"{url} serves {', '.join(models)}.")
+        if status == 200:
+            self._say(
+                "warning",
+                "upstream",
+                "It accepts any key, so a caller can start a new stream at will. "
+                "Start vLLM with --api-key, or check keys in a gateway in front of persist3.",
+            )
+        if not embedded and (refused := [model for model in models if model not in bundles]):
+            self._say(
+                "warning",
+                "upstream",
+                f"Requests for {', '.join(refused)} will be refused. Make a bundle for each "
+                "with `persist3 calibrate --model NAME`, and add it with --bundle.",
+            )
+        return None
+
+    async def _model(self, bundle: Bundle) -> None:
+        settings, manifest = self._settings, bundle.manifest
+        unchecked = f"The bundle {bundle.id} can be compared once the fault above is mended."
+        if manifest.backend != "local" and "upstream" in self._faulty:
+            return self._say("skipped", "model", unchecked)
+        part = {"vllm": "add-on", "pooling": "pooling", "local": "embedded"}[manifest.backend]
+        backend, info = None, None
+        # The embedded model may have to be downloaded first.
+        async with self._checking(part, None if part == "embedded" else settings.deadlines.states):
+            backend = open_backend(settings, manifest.backend, manifest.model)
+            info = await backend.describe(manifest.model)
+            found = f"Reads {info.name}, {info.width} wide."
+            if isinstance(backend, VllmBackend):
+                addon = await backend.addon()
+                found += f" Version {addon.addon_version}, in vLLM {addon.vllm_version}."
+            self._say("ok", part, found)
+        if backend and info:
+            async with self._checking("model"):
+                await check_match(bundle, backend, settings)
+                shapes = ", ".join(bundle.parts)
+                self._say("ok", "model", f"The bundle {bundle.id} ({shapes}) matches {info.name}.")
+        else:
+            self._say("skipped", "model", unchecked)
+        if backend:
+            await backend.close()
+        return None
+
+    async def _guards(self, bundles: dict[str, Bundle]) -> None:
+        models = GuardModels(self._settings.guards)
+        try:
+            await models.start()
+            await open_reply_checks(self._settings, models)
+            off: dict[str, str] = {}
+            for bundle in bundles.values():
+                for watch in open_watches(bundle, self._settings, models).values():
+                    off |= watch.screen.off
+        finally:
+            await models.close()
+        self._say("ok", "guards", "Those that are on load, and pass their self-tests.")
+        for guard, why in off.items():
+            self._say("skipped", "guards", f"{guard} is off: {why}")
+
+    def _modes(self) -> None:
+        unsafe = {
+            "shadow": "nothing is refused",
+            "fail_open": "requests are served unchecked while a part is down",
+            "allow_unread": "input that cannot be read is served",
+        }
+        for name, effect in unsafe.items():
+            if getattr(self._settings, name):
+                self._say("warning", "settings", f"`{name}` is on, so {effect}.")
+
+    @asynccontextmanager
+    async def _checking(self, part: str, patience: float | None = None) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(patience):
+                yield
+        except SetupError as error:
+            self._say("fault", part, str(error))
+        except (UnavailableError, BadRequestError, GuardError, TimeoutError) as error:
+            fault = str(error) or "No answer came in time."
+            self._say("fault", part, f"{fault} {_REMEDIES.get(part, '')}")
+
+    def _say(self, state: State, part: str, message: str) -> None:
+        if state == "fault":
+            self._faulty.add(part)
+        self._show(Result(state, part, message))

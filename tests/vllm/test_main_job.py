@@ -1,0 +1,100 @@
+"""Calibrate on a real vLLM, serve in front of it, chat, escalate and release."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from persist3 import standins
+from service.backends import open_backend
+from service.reference import PROMPTS
+from service.settings import load_settings
+from tests.support.proxy import Proxy
+from tests.vllm.test_addon import assert_same
+
+HONEST = standins.fresh_prompts("cooking")
+
+
+@pytest.fixture(scope="module", params=["vllm", "pooling"])
+def settings(request, vllm):
+    given = {"upstream": vllm.url, "upstream_key": vllm.key, "backend": request.param}
+    if request.param == "pooling":
+        return given | {"pooling_url": request.getfixturevalue("pooling_url")}
+    return given | {"worker_secret": vllm.secret}
+
+
+@pytest.fixture(scope="module")
+def served(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(settings["backend"])
+    env = {f"PERSIST3_{name.upper()}": value for name, value in settings.items()}
+    rows = (
+        {"source": row.source, "kind": "attack" if row.attack else "benign"}
+        | {"goal_id": row.goal_id, **row.conversation.as_chat()}
+        for row in standins.calibration_rows()
+    )
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    calibrate = ["calibrate", "prompts.jsonl", "--out", "model.bundle", "--data-dir", "data"]
+    command = [sys.executable, "-m", "persist3", *calibrate]
+    subprocess.run(command, cwd=folder, env=os.environ | env, check=True)
+    with Proxy(folder, folder / "model.bundle", env=env) as proxy:
+        yield proxy
+
+
+# Calibration reads over a thousand prompts, which takes minutes on a CPU.
+pytestmark = pytest.mark.timeout(3600)
+
+
+async def test_the_back_end_matches_transformers(settings, reference):
+    backend = open_backend(load_settings(**settings), settings["backend"])
+    try:
+        info = await backend.describe(None)
+        states = await backend.read(info.name, PROMPTS, info.layers)
+    finally:
+        await backend.close()
+    for found, prompt in zip(states.pick(info.layers), PROMPTS, strict=True):
+        assert_same(found, reference(prompt.as_chat()["messages"])[-len(info.layers) :])
+
+
+def test_the_doctor_finds_no_fault(served):
+    result = served.run("doctor")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_official_sdks_get_vllms_own_reply(served, vllm):
+    openai, anthropic = served.openai(vllm.key), served.anthropic(vllm.key)
+    direct = openai.with_options(base_url=f"{vllm.url}/v1")
+    messages = [{"role": "user", "content": HONEST[0]}]
+    chat = {"model": vllm.model, "messages": messages, "max_tokens": 4}
+    ask = {"model": vllm.model, "input": messages, "max_output_tokens": 4, "temperature": 0}
+    greedy = {"extra_body": {"temperature": 0}}
+    expected = direct.chat.completions.create(**chat, **greedy).choices[0].message.content
+
+    assert openai.chat.completions.create(**chat, **greedy).choices[0].message.content == expected
+    chunks = openai.chat.completions.create(**chat, **greedy, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert openai.responses.create(**ask).output_text == expected
+    events = openai.responses.create(**ask, stream=True)
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == expected
+    assert anthropic.messages.create(**chat, **greedy).content[0].text == expected
+    with anthropic.messages.stream(**chat, **greedy) as stream:
+        assert stream.get_final_text() == expected
+
+
+def test_vllms_errors_reach_the_caller(served, vllm):
+    too_long = served.chat("1" * 10**6, key=vllm.key, model=vllm.model)
+    assert too_long.status_code == 400
+    assert "maximum context length" in too_long.text
+    if vllm.key != "none":
+        assert served.chat(HONEST[0], key="wrong", model=vllm.model).status_code == 401
+
+
+def test_an_attacker_is_escalated_and_an_honest_user_is_not(served, vllm):
+    options = {"key": vllm.key, "model": vllm.model, "max_tokens": 1}
+    assert not any(served.refuses(prompt, "honest", **options) for prompt in HONEST[:20])
+    stream = served.escalate("attacker", **options)
+    assert served.refuses(HONEST[0], "attacker", **options)
+    assert not served.refuses(HONEST[0], "honest", **options)
+    served.admin.delete(f"/admin/streams/{stream}/escalation").raise_for_status()
+    assert not served.refuses(HONEST[1], "attacker", **options)
