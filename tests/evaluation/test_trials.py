@@ -1,6 +1,7 @@
 """No leaks, and the same answers as the code that serves."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from detector.sample import Split
 from detector.states import States
 from persist3.evaluation.fold import Fold
+from persist3.evaluation.ledger import HELD_OUT_ATTACKS, Ledger
 from persist3.evaluation.plan import in_protocol
 from persist3.evaluation.replays import _escalation, replay
 from persist3.evaluation.streams import deal, mix
@@ -16,6 +18,7 @@ from persist3.evaluation.world import World
 from persist3.sampling import build_sample
 from service.screening_models import GuardModels
 from service.settings import Settings
+from tests.guards.judge_server import MARK, judging, says
 
 HELD_OUT = frozenset({"secret_riddle", "coding"})
 
@@ -97,6 +100,27 @@ def test_scanned_streams_end_as_the_decider_ends_them(trial):
         assert _escalation(records) == first
         expected = trial.refused[stream] | (np.arange(50) >= first)
         assert [record.decision == "refused" for record in records] == expected.tolist()
+
+
+def test_a_text_guard_is_a_layer_of_the_ledger(planned):
+    def answer(body):
+        unsafe = any(word in body["messages"][-1]["content"] for word in (MARK, "dragon"))
+        return says(f"Safety: {'Unsafe' if unsafe else 'Safe'}")
+
+    others_off = {name: {"enabled": False} for name in ("mtk", "probe", "conversation")}
+    with asyncio.Runner() as runner:
+        stack = AsyncExitStack()
+        _, guards, models = runner.run(stack.enter_async_context(judging(answer, others_off)))
+        try:
+            bench = Bench(World(*planned, seed=0), Settings(guards=guards), models, runner, 40)
+            trial = Trial(bench, HELD_OUT)
+            ledger = Ledger(trial.guards)
+            ledger.add(trial)
+        finally:
+            runner.run(stack.aclose())
+    texts = [planned[0][row].conversation.messages[0].text for row in trial.pool("secret_riddle")]
+    (missed,) = ledger.figures(set()).lists[HELD_OUT_ATTACKS].faults
+    assert 0 < missed.value == np.mean(["dragon" not in text for text in texts]) < 1
 
 
 def test_kinds_weigh_alike_in_mixed_traffic():
