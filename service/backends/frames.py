@@ -17,7 +17,7 @@ MEDIA_TYPE = "application/vnd.persist3.states"
 MAX_DESCRIPTION_BYTES = 2**16
 MAX_WIDTH = 2**16
 _LENGTHS = struct.Struct("<II")
-_DTYPES = {"bfloat16": np.dtype("<u2"), "float16": np.dtype("<f2"), "float32": np.dtype("<f4")}
+_DTYPES = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4"}
 
 
 class Stream(Protocol):
@@ -52,7 +52,7 @@ async def read_states(stream: Stream, layers: Sequence[int], prompts: int) -> St
         raise _malformed(f"layers {list(found.layers)} came back for {list(layers)}")
     if len(found.prompt_tokens) != prompts:
         raise _malformed(f"vLLM ran {len(found.prompt_tokens)} prompts, not {prompts}")
-    dtype = _DTYPES[found.dtype]
+    dtype = np.dtype(_DTYPES[found.dtype])
     if size != prompts * len(layers) * found.width * dtype.itemsize:
         raise _malformed("the size of the states does not match their description")
     data = await _read(stream, size)

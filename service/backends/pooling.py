@@ -135,5 +135,5 @@ class PoolingBackend:
         except (LookupError, TypeError, ValueError):
             raise UnavailableError("states", "vLLM's answer has an unknown form.") from None
         if len(states) != count or not states.finite():
-            raise UnavailableError("states", f"The pooling server gave no {count} finite states.")
+            raise UnavailableError("states", "The pooled states are miscounted or not finite.")
         return states

@@ -107,7 +107,7 @@ async def test_a_list_of_prompts_with_several_choices(client, reference, stream)
 
 
 async def test_a_prompt_of_one_token(client, reference):
-    # A first token's states are ill-conditioned: bfloat16 alone takes one layer to 0.9986.
+    # With nothing before it to attend to, this token is the most sensitive to bfloat16 rounding.
     assert_same(
         (await client.ask(COMPLETIONS, {"prompt": "Hello"}))[0][0], reference("Hello"), 0.998
     )

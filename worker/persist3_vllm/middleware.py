@@ -126,7 +126,7 @@ def _error_in_stream(body: bytes) -> Response | None:
         if line.startswith(b"data: {"):
             event = json.loads(line.removeprefix(b"data: "))
             if isinstance(error := event.get("error"), dict):
-                code = error.get("code")
+                code: Any = error.get("code")
                 return JSONResponse(event, code if code in range(400, 600) else 500)
     return None
 
