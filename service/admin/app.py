@@ -9,9 +9,10 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service.admin import api, console, screen
+from service.admin import api, console, forms, screen
 from service.admin.access import is_cross_site
 from service.admin.office import Office, office_of
+from service.admin.pages import error_page
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.runtime import Runtime
 from service.telemetry import CONTENT_TYPE, ESCALATED_STREAMS, Status
@@ -69,6 +70,7 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
     app.include_router(api.router, prefix="/admin")
     app.include_router(screen.router, prefix="/admin")
     app.include_router(console.router)
+    app.include_router(forms.router)
     for kind in _EXPECTED:
         app.add_exception_handler(kind, _explain)
     app.add_middleware(Door)
@@ -151,6 +153,6 @@ async def _explain(request: Request, error: Exception) -> Response:
     if _is_api(request):
         response = JSONResponse({"error": {"code": code, "message": message}}, status)
     else:
-        response = console.error_page(request, status, message)
+        response = error_page(request, status, message)
     response.headers.update(headers)
     return response

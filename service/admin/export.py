@@ -39,7 +39,7 @@ async def _rows(office: Office, subject: Subject) -> AsyncIterator[Data]:
                 who = {"stream": item.stream.id, "user": item.stream.user}
                 yield fields | who | _prompt(text and text.conversation)
         case "enrolled":  # in the form of a prompt set
-            async for example in office.examples.walk(step=20):
+            async for example in office.examples.walk(step=100):
                 kind = "attack" if example.attack else "benign"
                 source = example.label or f"reviewed-{kind}"
                 row = {"id": example.id, "source": source, "kind": kind, "stream": example.stream}

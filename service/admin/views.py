@@ -164,10 +164,9 @@ async def audit(office: Office, offset: int, limit: int) -> Data:
 
 async def examples(office: Office, offset: int, limit: int) -> Data:
     rows = [
-        example.model_dump(exclude={"format", "states", "conversation"})
+        example.model_dump(exclude={"format", "conversation"})
         | {"excerpt": excerpt(example.conversation)}
-        for start in range(offset, offset + limit, 25)  # each holds a conversation and its states
-        for example in await office.examples.page(start, min(25, offset + limit - start))
+        for example in await office.examples.page(offset, limit)
     ]
     return listing(rows, offset, limit, await office.examples.count())
 

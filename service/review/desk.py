@@ -137,7 +137,7 @@ class Desk:
         await self.traffic.hours[True].trim(keep=0)
 
     async def _enrol(self, item: Item) -> bool:
-        text, kept = await self.items.texts.get(item.id), await self.items.states.get(item.id)
+        text = await self.items.texts.get(item.id)
         if text:
             example = Example(
                 id=item.id,
@@ -146,8 +146,6 @@ class Desk:
                 label=item.label,
                 conversation=text.conversation,
                 stream=item.stream.id,
-                model=item.model,
-                states=kept.states if kept else None,
             )
             await self.examples.put(example)
         return text is not None

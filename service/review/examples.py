@@ -6,7 +6,6 @@ import time
 import orjson
 
 from guards.conversation import Conversation
-from service.review.kept import PackedStates
 from service.review.shelf import Shelf, Stored
 from service.store import Store
 
@@ -16,8 +15,6 @@ class Example(Stored):
     label: str  # the operator's name for the attack family or the honest kind
     conversation: Conversation
     stream: str = ""
-    model: str = ""  # whose states these are
-    states: PackedStates | None = None
 
     @classmethod
     def of(cls, conversation: Conversation, attack: bool, label: str = "") -> "Example":
@@ -36,4 +33,4 @@ class Examples(Shelf[Example]):
         await self.put(*examples)
 
     async def all(self) -> list[Example]:
-        return [example async for example in self.walk(step=20)]
+        return [example async for example in self.walk(step=100)]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from guards.base import Verdict
 from service.record import Record
-from service.review.items import Item, ItemStates, Severity, Text
-from service.review.kept import PackedStates, clip, clip_text, excerpt
+from service.review.items import Item, Severity, Text
+from service.review.kept import clip, clip_text, excerpt
 from service.review.settings import ReviewSettings
 from service.review.shelf import id_under
 from service.review.traffic import Lookup
@@ -18,7 +18,6 @@ MOST_PER_REQUEST = 16  # of the prompts in one completions request
 class Finding:
     item: Item
     text: Text | None = None
-    states: ItemStates | None = None
 
 
 def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
@@ -47,9 +46,6 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             reply = record.blocked_reply and clip_text(record.blocked_reply, settings.text_chars)
             item.excerpt = excerpt(conversation)
             finding.text = Text(id=key, at=at, conversation=conversation, reply=reply)
-            if record.states:
-                packed = PackedStates.of(record.states, index)
-                finding.states = ItemStates(id=key, at=at, states=packed)
         found.append(finding)
         if len(found) == MOST_PER_REQUEST:
             break

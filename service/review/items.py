@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 from guards.base import Verdict
 from guards.conversation import Conversation
-from service.review.kept import PackedStates
 from service.review.shelf import Shelf, Stored
 from service.store import Store
 from service.store.base import Stream
@@ -15,7 +14,6 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 Ruling = Literal["honest", "attack", "dismissed"]
 
 PER_PERSON = 50  # awaiting review, so that one caller cannot flush the queue
-MOST_STATES = 1000  # they are large, and can be read again from the text
 
 
 class Item(Stored):
@@ -36,10 +34,6 @@ class Text(Stored):
     reply: str | None = None  # if a reply guard stopped it
 
 
-class ItemStates(Stored):
-    states: PackedStates
-
-
 def _urgency(item: Item) -> float:
     return SEVERITIES.index(item.severity) * 1e10 + item.at
 
@@ -51,15 +45,11 @@ class Items:
         self.all = Shelf(store, "items", Item)
         self.queue = Shelf(store, "queue", Item, _urgency)
         self.texts = Shelf(store, "texts", Text)
-        self.states = Shelf(store, "item-states", ItemStates)
 
-    async def add(
-        self, items: Sequence[Item], texts: Sequence[Text], states: Sequence[ItemStates]
-    ) -> None:
+    async def add(self, items: Sequence[Item], texts: Sequence[Text]) -> None:
         # Erasure goes by `all`, so that is written first and deleted last.
         await self.all.put(*items)
         await self.texts.put(*texts)
-        await self.states.put(*states)
         await self.queue.put(*items)
 
     async def bound(self, personal_streams: set[str], most: int) -> None:
@@ -70,7 +60,6 @@ class Items:
                 await self.delete([item.id for item in ranked[PER_PERSON:]])
         while keys := await self.queue.surplus(keep=most):
             await self.delete(keys)
-        await self.states.trim(keep=MOST_STATES)
 
     async def of_stream(self, stream_id: str, limit: int = 100) -> list[Item]:
         return await self.all.many(await self.all.under(stream_id, limit))
@@ -85,7 +74,7 @@ class Items:
         await self.queue.put(*promoted)
 
     async def delete(self, keys: Sequence[str]) -> None:
-        for shelf in (self.texts, self.states, self.queue, self.all):
+        for shelf in (self.texts, self.queue, self.all):
             await shelf.delete(keys)
 
     async def erase_before(self, moment: float) -> int:

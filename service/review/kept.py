@@ -1,35 +1,14 @@
-"""What is kept of a prompt: its conversation, clipped, and its states."""
+"""What is kept of a prompt: its conversation, clipped."""
 
 from dataclasses import replace
 
-import numpy as np
-from pydantic import BaseModel
-
-from detector.states import States
 from guards.conversation import Conversation, Message, ToolCall
-from service.review.shelf import Stored
 
 GAP = "\n[…]\n"
 EXCERPT_CHARS = 400
 MOST_MESSAGES = 100
 MOST_PARTS = 16  # tool calls in one message, and extras
 _LONGEST_NAME = 100
-
-
-class PackedStates(BaseModel):
-    model_config = Stored.model_config
-
-    layers: tuple[int, ...]
-    bits: bytes
-
-    @classmethod
-    def of(cls, states: States, index: int) -> "PackedStates":
-        row = index if states.chosen is None else states.chosen[index]
-        return cls(layers=states.layers, bits=states.bits[row].tobytes())
-
-    def unpack(self) -> States:
-        bits = np.frombuffer(self.bits, np.uint16)
-        return States(self.layers, bits.reshape(1, len(self.layers), -1))
 
 
 def clip_text(text: str, most: int) -> str:

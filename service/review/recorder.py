@@ -14,8 +14,7 @@ from service.review.audit import Audit
 from service.review.findings import Finding, findings, lookup
 from service.review.grouping import sketch
 from service.review.items import Items
-from service.review.kept import PackedStates
-from service.review.sample import LiveSample, Sampled
+from service.review.sample import LiveSample, PackedStates, Sampled
 from service.review.shelf import id_under
 from service.review.traffic import Lookup, Raised, Refused, Traffic
 from service.review.webhook import Webhook
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 FLUSH_SECONDS = 0.25
 SWEEP_SECONDS = 60
 # What may wait in memory for the store. Past these, the newest are dropped, and that is logged.
-WAITING_FINDINGS = 200
+WAITING_FINDINGS = 1000
 WAITING_SAMPLES = 50
 WAITING_NOTES = 10_000
 
@@ -150,7 +149,7 @@ class Recorder:
                 stream=record.stream.id,
                 model=record.model,
                 shape=record.conversations[0].shape,
-                states=PackedStates.of(record.states, 0),
+                states=PackedStates.of(record.states),
             )
             self._samples.append(entry)
 
@@ -162,7 +161,6 @@ class Recorder:
         await self._items.add(
             [finding.item for finding in batch],
             [finding.text for finding in batch if finding.text],
-            [finding.states for finding in batch if finding.states],
         )
         for _ in batch:
             self._findings.popleft()
@@ -214,8 +212,7 @@ class Recorder:
 def _sketch_all(batch: list[Finding]) -> None:
     for finding in batch:
         if finding.text:
-            states = finding.states and finding.states.states.unpack()
-            finding.item.sketch = sketch(finding.text.conversation, states)
+            finding.item.sketch = sketch(finding.item, finding.text.conversation)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

@@ -1,9 +1,28 @@
 """A bounded sample of the states of live prompts that no check flagged. It holds no text."""
 
+import numpy as np
+from pydantic import BaseModel
+
+from detector.states import States
 from guards.conversation import Shape
-from service.review.kept import PackedStates
 from service.review.shelf import Shelf, Stored
 from service.store import Store
+
+
+class PackedStates(BaseModel):
+    model_config = Stored.model_config
+
+    layers: tuple[int, ...]
+    bits: bytes
+
+    @classmethod
+    def of(cls, states: States) -> "PackedStates":
+        row = 0 if states.chosen is None else states.chosen[0]
+        return cls(layers=states.layers, bits=states.bits[row].tobytes())
+
+    def unpack(self) -> States:
+        bits = np.frombuffer(self.bits, np.uint16)
+        return States(self.layers, bits.reshape(1, len(self.layers), -1))
 
 
 class Sampled(Stored):

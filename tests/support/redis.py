@@ -1,7 +1,6 @@
 """Real Redis processes on loopback: alone, under Sentinel, and as a cluster."""
 
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -10,13 +9,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from persist3.launch import free_port
 from tests.support.programs import eventually, need
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class RedisServer:
@@ -24,7 +18,7 @@ class RedisServer:
 
     def __init__(self, folder, *lines, password=None, sentinel=False):
         folder.mkdir(parents=True, exist_ok=True)
-        self.port = _free_port()
+        self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"redis://{f':{password}@' if password else ''}{self.address}"
         self.client = redis.Redis(
@@ -100,7 +94,7 @@ def cluster(folder, replicas=0):
     with ExitStack() as stack:
         nodes, buses = [], []
         for number in range(3 + replicas):
-            buses.append(_free_port())
+            buses.append(free_port())
             node = RedisServer(folder / str(number), *lines, f"cluster-port {buses[-1]}")
             nodes.append(stack.enter_context(node))
         masters, followers = nodes[:3], nodes[3:]
