@@ -78,7 +78,7 @@ class DefaultDetector:
         return close
 
 
-def fit_default(sample: Sample, seed: int) -> DefaultDetector:
+def fit_default(sample: Sample, seed: int, own_traffic: bool = False) -> DefaultDetector:
     harm = fit_harm(sample)
     scored = ~np.isnan(harm.unseen)
     honest = np.sort(harm.unseen[scored])
@@ -97,7 +97,7 @@ def fit_default(sample: Sample, seed: int) -> DefaultDetector:
     probe = harm.probe.pack()
     meta = {
         "kind": "default",
-        "threshold": 1.1 * float(np.quantile(peaks, 0.99)),
+        "threshold": (1 if own_traffic else 1.1) * float(np.quantile(peaks, 0.99)),
         "sources": names.tolist(),
         "attack": training.attack[first].tolist(),
     }
