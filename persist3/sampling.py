@@ -69,8 +69,10 @@ def load_states(
     # A server is cheap to ask whether its model has changed. The embedded model is not.
     if model and (name == "local" or not (settings.upstream or settings.pooling_url)):
         with StateCache(settings.cache_dir, name, model) as cache:
-            if cache.is_current() and not cache.missing(conversations):
-                return _collect(cache, name, rows, layers, {})
+            if cache.is_current():
+                missing = cache.missing(conversations)
+                if len(faults := cache.faults(missing)) == len(missing):
+                    return _collect(cache, name, rows, layers, faults)
 
     async def compute() -> Loaded:
         backend = backends.open_backend(settings, name, model)
@@ -79,6 +81,7 @@ def load_states(
             with StateCache(settings.cache_dir, name, info.name) as cache:
                 cache.bind(info, await backend.read(info.name, PROMPTS, info.layers))
                 faults = await _fill(cache, backend, cache.missing(conversations), concurrency)
+                cache.put_faults(faults)
                 return _collect(cache, name, rows, layers, faults)
         finally:
             await backend.close()

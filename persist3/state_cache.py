@@ -4,7 +4,7 @@ import hashlib
 import re
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,9 @@ CREATE TABLE IF NOT EXISTS editions (
 );
 CREATE TABLE IF NOT EXISTS states (
     edition INTEGER NOT NULL, key BLOB NOT NULL, bits BLOB NOT NULL, UNIQUE (edition, key)
+);
+CREATE TABLE IF NOT EXISTS faults (
+    edition INTEGER NOT NULL, key BLOB NOT NULL, why TEXT NOT NULL, UNIQUE (edition, key)
 );
 """
 
@@ -130,6 +133,18 @@ class StateCache:
                     for conversation, bits in pairs
                 ),
             )
+
+    def put_faults(self, faults: Mapping[Conversation, str]) -> None:
+        """Remember why the model cannot read these."""
+        rows = ((self.edition.id, content_key(each), why) for each, why in faults.items())
+        with self._explained(), self._db:
+            self._db.executemany("INSERT OR REPLACE INTO faults VALUES (?, ?, ?)", rows)
+
+    def faults(self, conversations: Iterable[Conversation]) -> dict[Conversation, str]:
+        with self._explained():
+            query = "SELECT key, why FROM faults WHERE edition = ?"
+            known = dict(self._db.execute(query, (self.edition.id,)))
+        return {each: why for each in conversations if (why := known.get(content_key(each)))}
 
     def get(
         self, conversations: Sequence[Conversation], layers: Sequence[int] | None = None

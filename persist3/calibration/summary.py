@@ -14,7 +14,7 @@ results = Console(markup=False, highlight=False, soft_wrap=True)
 def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
     manifest, parts = bundle.manifest, bundle.parts["chat"]
     measured = manifest.measured
-    numbers = ("Rows", "Test prompts", "Prompts refused", "Streams escalated")
+    numbers = ("Rows", "Test\nprompts", "Prompts\nrefused", "Streams\nescalated")
     columns = (Column(title, justify="right") for title in numbers)
     table = Table(Column("Source", overflow="fold"), "Kind", *columns, box=None)
     for source in manifest.sources:

@@ -115,8 +115,10 @@ def test_new_weights_in_a_model_folder_are_noticed_though_all_is_cached(toy, tmp
 
 def test_a_row_that_the_model_cannot_read_is_named_and_costs_no_other(toy, local, capsys):
     toy.too_long = CONVERSATIONS[4]
-    assert load_states(local, ROWS).rows == ROWS[:4] + ROWS[5:]
-    assert "a.jsonl:5: It is too long." in capsys.readouterr().err
+    for _ in range(2):
+        assert load_states(local, ROWS).rows == ROWS[:4] + ROWS[5:]
+        assert "a.jsonl:5: It is too long." in capsys.readouterr().err
+    assert toy.opened == 1
 
 
 def test_writers_at_once_lose_nothing(tmp_path):
