@@ -15,7 +15,7 @@ from service.bundle import Bundle
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.reply_checks import open_reply_checks
 from service.review.bundles import Bundles
-from service.runtime import _load_bundles
+from service.runtime import load_bundles
 from service.screening_models import GuardModels
 from service.served import check_match
 from service.settings import Settings
@@ -53,7 +53,7 @@ class Checkup:
         """Whether all is well. Warnings do not count."""
         bundles: dict[str, Bundle] = {}
         async with self._checking("bundle"):
-            bundles = _load_bundles(self._settings)
+            bundles = load_bundles(self._settings)
         async with self._checking("store", self._settings.deadlines.states):
             await self._store(bundles)
         async with self._checking("upstream", self._settings.deadlines.connect):

@@ -9,6 +9,7 @@ from persist3.commands import (
     bundles,
     calibrate,
     corpus,
+    demo,
     doctor,
     evaluate,
     replay,
@@ -28,6 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which hold prompts and keys
 )
 app.command()(serve.serve)
+app.command()(demo.demo)
 app.command()(calibrate.calibrate)
 app.command()(replay.replay)
 app.command()(evaluate.evaluate)

@@ -100,6 +100,11 @@ class Decider:
             if blocked:
                 record.refuse("guard")
             started = record.spent("guards", started)
+            if not blocked and case.watch.screen.excuses(own):
+                # The operator marked this kind of prompt honest, so it is evidence of nothing.
+                if case.action == "block":
+                    record.refuse("escalation")
+                continue
             observation = case.watch.detector.observe(own)[0]
             record.spent("detector", started)
             if case.stream:

@@ -17,7 +17,7 @@ from service.review.recorder import Recorder
 from service.screening_models import GuardModels
 from service.served import ServedModel, check_match
 from service.settings import Settings
-from service.store.opening import open_store
+from service.store import open_store
 from service.telemetry import Telemetry
 from service.upstream import Upstream
 
@@ -35,7 +35,7 @@ class Runtime:
         self.upstream = Upstream(settings.upstream, settings) if settings.upstream else None
         self.served: dict[str, ServedModel] = {}
         self.reply_checks: ReplyChecks | None = None
-        self._files = _load_bundles(settings)
+        self._files = load_bundles(settings)
         self._backends = {
             model: open_backend(settings, bundle.manifest.backend, model)
             for model, bundle in self._files.items()
@@ -160,7 +160,7 @@ class Runtime:
                 if not served.matches or "store" in self._problems:
                     continue
                 if model not in self._adopted:
-                    await self._versions.adopt(served.bundle)
+                    await self._versions.adopt(served.bundle, given=bool(self.settings.bundle))
                     await self.controls.poll()
                     self._adopted.add(model)
                 wanted = self.controls.active.get(model, served.bundle.id)
@@ -207,7 +207,7 @@ class Runtime:
                 log.info("Recovered: %s", name)
 
 
-def _load_bundles(settings: Settings) -> dict[str, Bundle]:
+def load_bundles(settings: Settings) -> dict[str, Bundle]:
     bundles: dict[str, Bundle] = {}
     for path in settings.bundle or [SHIPPED]:
         bundle = Bundle.load(path)
