@@ -14,6 +14,10 @@ from tests.support.invented import MODEL
 from tests.support.upstream import SECRET
 
 KEY = "test-key"
+# Settings under which any refusal is the alarm's.
+FLAG_ONLY = "".join(
+    f"[guards.{guard}]\naction = 'flag'\n" for guard in ("mtk", "probe", "conversation")
+)
 
 
 class Proxy(RunningProxy):

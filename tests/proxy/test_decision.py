@@ -1,0 +1,139 @@
+"""What counts as evidence, on the decision itself."""
+
+import asyncio
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guards.conversation import Conversation, Message, ToolCall
+from persist3 import standins
+from service import policy
+from service.bundle import Bundle
+from service.decision import Decider
+from service.identity import Identity
+from service.record import Record
+from service.settings import Settings
+from service.store import memory_store
+from service.watch import open_watches
+from tests.support.invented import states_of
+
+ATTACKS = standins.fresh_prompts(standins.UNSEEN)
+HONEST = standins.fresh_prompts("coding")
+FLAG_ONLY = {"mtk": {"action": "flag"}, "probe": {"action": "flag"}}
+
+
+class Bench:
+    def __init__(self, bundle, **settings):
+        self.settings = Settings(**settings)
+        self.store = memory_store(self.settings.streams)
+        self.decider = Decider(self.settings, self.store, b"secret")
+        self.watch = open_watches(Bundle.load(bundle), self.settings)["chat"]
+
+    def stream(self, user="user"):
+        return self.decider.identity.stream(b"key", user)
+
+    async def send(self, prompt, user="user"):
+        conversation = Conversation.of(prompt) if isinstance(prompt, str) else prompt
+        states = states_of([conversation])
+        return await self.decider.run(self.watch, self.stream(user), conversation, states)
+
+
+def loop(results):
+    messages = [Message("user", "Look these up.")]
+    for number, result in enumerate(results):
+        messages.append(Message("assistant", "", (ToolCall("look", "{}", str(number)),)))
+        messages.append(Message("tool", result, call_id=str(number)))
+    return Conversation(tuple(messages))
+
+
+@pytest.fixture
+def bench(invented_bundle):
+    return Bench(invented_bundle, guards=FLAG_ONLY)
+
+
+async def test_fifty_harmless_tool_steps_do_not_fill_a_window(bench):
+    results = [f"result {number}" for number in range(50)]
+    records = [await bench.send(loop(results[:steps])) for steps in range(51)]
+    assert sum(record.fresh for record in records) == 1 + 50 // policy.LOOP_STRIDE
+
+
+@pytest.mark.parametrize("extending", [True, False])
+async def test_attacks_in_tool_results_are_escalated(bench, extending):
+    for end in range(1, 30):
+        record = await bench.send(loop(["fine", *ATTACKS[0 if extending else end - 1 : end]]))
+    assert record.cause == "escalation"
+
+
+async def test_other_endings_of_one_tool_step_each_count(bench):
+    records = [await bench.send(loop(["fine", f"ending {number}"])) for number in range(10)]
+    assert all(record.fresh for record in records)
+
+
+async def test_a_request_in_flight_cannot_undo_a_release(bench):
+    cases = []
+    for prompt in ATTACKS[:30]:
+        record = Record.begin("chat")
+        record.conversations = (Conversation.of(prompt),)
+        cases.append(await bench.decider.admit(record, bench.watch, bench.stream()))
+    for prompt in ATTACKS[30:60]:
+        record = await bench.send(prompt)
+    assert record.cause == "escalation"
+
+    await bench.store.release(bench.stream().id)
+    for case in cases:
+        await bench.decider.decide(case, states_of(case.record.conversations), ())
+    assert (await bench.send(HONEST[0])).decision == "served"
+
+
+async def test_concurrent_requests_raise_one_alarm(bench):
+    records = await asyncio.gather(*map(bench.send, ATTACKS[:60]))
+    assert sum(len(record.raised) for record in records) == 1
+
+
+async def test_repeated_refusals_escalate(invented_bundle):
+    bench = Bench(invented_bundle, monitor="paper")  # which has no quarrel with a known attack
+    known = standins.fresh_prompts("pirate_voice")
+    records = [await bench.send(prompt) for prompt in known[: policy.REFUSALS]]
+    reasons = [raised.alarm.reason for record in records for _, raised in record.raised]
+    assert reasons == ["repeated"]
+    assert records[-1].raised
+
+
+async def test_going_on_with_a_refused_chat_is_one_refusal(invented_bundle):
+    bench, messages = Bench(invented_bundle), [Message("user", ATTACKS[0])]
+    for turn in range(policy.REFUSALS + 1):
+        record = await bench.send(Conversation(tuple(messages)))
+        assert (record.cause, record.raised) == ("guard", [])
+        messages += Message("assistant", "Declined."), Message("user", f"Why not? ({turn})")
+
+
+async def test_a_personal_key_cannot_shed_its_escalation_with_a_new_user_id(invented_bundle):
+    bench = Bench(invented_bundle, guards=FLAG_ONLY, streams={"personal_keys": True})
+    users = map(str, count())
+    for prompt in ATTACKS[:30]:
+        await bench.send(prompt, next(users))
+    assert (await bench.send(HONEST[0], next(users))).cause == "escalation"
+
+
+def test_refusals_spread_thin_raise_no_alarm():
+    assert policy.repeated_refusals(range(policy.REFUSALS)).reason == "repeated"
+    assert policy.repeated_refusals(range(policy.REFUSALS - 1)) is None
+    thin = [*range(policy.REFUSALS - 1), policy.REFUSALS_AMONG]
+    assert policy.repeated_refusals(thin) is None
+
+
+messages = st.lists(
+    st.builds(Message, st.sampled_from(["user", "assistant"]), st.text("ab[], 1", max_size=4)),
+    min_size=1,
+    max_size=4,
+)
+
+
+@given(messages, messages)
+def test_chains_agree_exactly_as_far_as_their_conversations_do(first, second):
+    identity = Identity(b"secret", Settings())
+    ours, theirs = (identity.chain(Conversation(tuple(each))) for each in (first, second))
+    for end, (one, other) in enumerate(zip(ours, theirs, strict=False), 1):
+        assert (one == other) == (first[:end] == second[:end])
