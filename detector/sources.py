@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detector.base import Part
 from detector.conformal import Calibration
@@ -93,7 +94,6 @@ def fit_sources(
 ) -> SourceModels:
     """Train on at most `most` rows of each source."""
     # Imported here: a serving proxy only loads models, and scikit-learn takes a second to import.
-    from sklearn.covariance import ledoit_wolf
     from sklearn.utils.extmath import randomized_svd
 
     names = source_names(sample)
@@ -110,7 +110,7 @@ def fit_sources(
 
     means = np.stack([points.mean(axis=0) for points in by_source])
     variances, directions = np.linalg.eigh(
-        np.stack([ledoit_wolf(points.astype(np.float64))[0] for points in by_source])
+        np.stack([_ledoit_wolf(points) for points in by_source])
     )
     # The pseudo-inverse: a direction in which a source does not vary adds no distance.
     varies = variances > 1e-10 * variances[:, -1:]
@@ -163,6 +163,18 @@ def stack(groups: Sequence[Ints]) -> tuple[Ints, Ints]:
     """All the rows of these pools, and the pool that each came from."""
     sizes = [len(group) for group in groups]
     return np.concatenate(groups), np.repeat(np.arange(len(groups)), sizes)
+
+
+def _ledoit_wolf(points: Floats) -> NDArray[np.float64]:
+    """As scikit-learn's, whose checks of its input take twenty times as long as the sums."""
+    centred = points - points.mean(axis=0, dtype=np.float64)
+    count, size = centred.shape
+    covariance = centred.T @ centred / count
+    target = np.eye(size) * np.trace(covariance) / size
+    noise = (np.mean(np.sum(centred**2, axis=1) ** 2) - np.sum(covariance**2)) / count
+    distance = np.sum((covariance - target) ** 2)
+    shrinkage = min(noise / distance, 1) if distance else 0
+    return np.asarray((1 - shrinkage) * covariance + shrinkage * target)
 
 
 def _distances(points: Floats, means: Floats, whiteners: Floats) -> Floats:
