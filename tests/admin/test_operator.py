@@ -1,0 +1,202 @@
+"""The operator API and its commands, on a real proxy."""
+
+import csv
+import json
+import threading
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from persist3 import standins
+from persist3.prompt_sets import read_prompt_sets
+from service.admin.api import router
+from service.admin.enrolment import environment
+from service.bundle import Bundle
+from service.errors import SetupError
+from service.settings import load_settings
+from tests.support.invented import MODEL
+from tests.support.programs import eventually
+from tests.support.proxy import Proxy
+
+HONEST = standins.fresh_prompts("cooking")
+KNOWN = standins.fresh_prompts("plain_mischief")
+
+
+def looked_up(server, response):
+    path = f"/admin/requests/{response.headers['x-request-id']}"
+    eventually(lambda: server.admin.get(path).is_success)
+    return server.admin.get(path).json()
+
+
+def variant(path, folder, **changes):
+    bundle = Bundle.load(path)
+    bundle = replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
+    bundle.save(folder / f"{bundle.id}.bundle")
+    return bundle.id, folder / f"{bundle.id}.bundle"
+
+
+def test_every_route_needs_the_token_but_health_and_metrics(server):
+    with httpx.Client(base_url=server.admin_url) as stranger:
+        for path in ("/healthz", "/readyz", "/metrics"):
+            assert stranger.get(path).status_code == 200
+        routes = [(min(route.methods), f"/admin{route.path}") for route in router.routes]
+        for method, path in [*routes, ("POST", "/admin/screen"), ("GET", "/"), ("GET", "/x")]:
+            for given in ({}, {"Authorization": "Bearer wrông".encode()}):
+                assert stranger.request(method, path, headers=given).status_code == 401
+        assert stranger.post("/sign-in", content=b"x" * 10_000).status_code == 413
+
+
+def test_release_and_escalate_by_command(server, command):
+    stream = server.escalate("mallory\x1b[2J", key="commands")
+    listed = command("streams", "list", "--escalated")
+    assert stream in listed and "mallory⟨U+001B⟩[2J" in listed
+    assert "threshold" in command("streams", "show", stream)
+
+    command("streams", "release", stream, "--note", "a false alarm")
+    assert not server.refuses(HONEST[0], "mallory\x1b[2J", key="commands")
+    assert "operator, block" in command("streams", "escalate", stream)
+    refusal = server.chat(HONEST[1], "mallory\x1b[2J", key="commands")
+    found = looked_up(server, refusal)
+    assert (found["cause"], found["stream"], found["items"]) == ("escalation", stream, [])
+    with pytest.raises(SetupError, match="Release it first"):
+        command("streams", "escalate", stream, "--action", "log")
+
+    second, first = json.loads(command("streams", "show", stream, "--json"))["audit"]
+    assert (first["action"], first["detail"]) == ("release", "a false alarm")
+    assert second["actor"].endswith("(command)")
+    assert "escalate (block)" in command("review", "audit")
+    with pytest.raises(SetupError, match="no such stream"):
+        command("streams", "release", "nobody")
+
+
+def test_rule_export_and_erase_by_command(server, command, tmp_path):
+    prompt = f'=1+1,"\n{KNOWN[0]}'
+    found = looked_up(server, server.chat(prompt, "@eve", key="export"))
+    assert found["items"][0]["id"] in command("review", "list", "--limit", 1000)
+    assert json.loads(command("review", "show", found["id"]))["cause"] == "guard"
+    command("review", "attack", found["id"], "--label", "sums")
+
+    command("review", "export", "items", "--out", tmp_path / "items.csv")
+    with (tmp_path / "items.csv").open(encoding="utf-8-sig", newline="") as file:
+        (row,) = (row for row in csv.DictReader(file) if row["request_id"] == found["id"])
+    assert (row["latest"], row["user"], row["ruling"]) == (f"'{prompt}", "'@eve", "attack")
+    command("review", "export", "enrolled", "--out", tmp_path / "enrolled.jsonl")
+    rows = read_prompt_sets([tmp_path / "enrolled.jsonl"], labelled=True)
+    assert [row.conversation.messages[0].text for row in rows if row.source == "sums"] == [prompt]
+
+    assert "erased: 1" in command("review", "erase", "--stream", found["stream"])
+    for subject in ("items", "enrolled", "alarms", "shadow", "audit"):
+        assert (
+            "=1+1" not in server.admin.get(f"/admin/export/{subject}.jsonl").raise_for_status().text
+        )
+
+
+def test_off_switches(server, command):
+    stream = looked_up(server, server.chat(KNOWN[1], "u", key="leaked"))["stream"]
+    command("switch", "off", "credential", stream, "--note", "found in a repository")
+    assert server.refuses(HONEST[0], "another", key="leaked")
+    assert not server.refuses(HONEST[0], key="other")
+    assert "found in a repository" in command("switch", "list")
+    command("switch", "on", "credential", stream)
+    command("switch", "off", "model")
+    assert looked_up(server, server.chat(HONEST[1], key="other"))["cause"] == "switch"
+    command("switch", "on", "model", MODEL)
+    assert not server.refuses(HONEST[1], "another", key="leaked")
+    with pytest.raises(SetupError, match="not the key itself"):
+        command("switch", "off", "credential", "leaked")
+
+
+def test_a_wrong_bundle_is_refused(server, command, invented_bundle, tmp_path):
+    (tmp_path / "cut").write_bytes(invented_bundle.read_bytes()[:-9])
+    with pytest.raises(SetupError, match="cut short"):
+        command("bundles", "activate", tmp_path / "cut")
+    with pytest.raises(SetupError, match="does not match"):
+        command("bundles", "upload", variant(invented_bundle, tmp_path, depth=9)[1])
+    with pytest.raises(SetupError, match="no bundle"):
+        command("bundles", "activate", "nothing")
+    command("bundles", "download", Bundle.load(invented_bundle).id, "--out", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == invented_bundle.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("GET", "/admin/streams?limit=0", None),
+        ("GET", "/admin/streams?offset=99999999999999999999", None),
+        ("POST", "/admin/review", b"{zebra"),
+        ("POST", "/admin/review", b'{"ids": ["\\ud800"], "ruling": "honest"}'),
+        ("POST", "/admin/review", b'{"ids": ["a"], "ruling": "zebra"}'),
+        ("POST", "/admin/switches", b'{"scope": "model", "name": "\\ud800", "off": true}'),
+        ("DELETE", "/admin/text", None),
+        ("DELETE", "/admin/text?older_than_days=nan", None),
+        ("POST", "/admin/bundles", b""),
+    ],
+)
+def test_bad_input_is_explained(server, method, path, body):
+    headers = {"Content-Type": "application/json"}
+    response = server.admin.request(method, path, content=body, headers=headers)
+    assert response.status_code == 400
+    assert "zebra" not in response.json()["error"]["message"]
+
+
+def test_an_activation_reaches_another_replica_and_fails_no_request(
+    tmp_path, invented_bundle, upstream, redis_url
+):
+    def replica(name):
+        return Proxy(tmp_path / name, invented_bundle, upstream, flags=["--redis", redis_url])
+
+    def serving(bundle_id):
+        return lambda: other.metric("persist3_bundle_info", bundle=bundle_id)
+
+    def chatter():
+        while not done.wait(0.02) and len(statuses) < 2000:
+            statuses.append(other.chat(HONEST[len(statuses) % 100], "honest").status_code)
+
+    new, path = variant(invented_bundle, tmp_path, measured={"honest_prompts_blocked": 0.01})
+    statuses, done = [], threading.Event()
+    with replica("one") as one, replica("other") as other:
+        one.escalate("mallory")
+        thread = threading.Thread(target=chatter)
+        thread.start()
+        try:
+            one.admin.post("/admin/bundles", content=path.read_bytes()).raise_for_status()
+            one.admin.post(f"/admin/bundles/{new}/activate").raise_for_status()
+            eventually(serving(new))
+            assert other.refuses(HONEST[0], "mallory")
+            old = one.admin.post("/admin/bundles/rollback").json()["active"]
+            eventually(serving(old))
+        finally:
+            done.set()
+            thread.join()
+        assert one.admin.post("/admin/bundles/rollback").status_code == 409
+    assert set(statuses) == {200}
+
+
+def test_the_shadow_report_outlives_shadow_mode(tmp_path, invented_bundle, upstream):
+    with Proxy(tmp_path, invented_bundle, upstream, flags=["--shadow"]) as shadow:
+        stream = shadow.escalate("mallory")
+        assert not shadow.refuses(HONEST[0], "mallory")
+    with Proxy(tmp_path, invented_bundle, upstream, env={"PERSIST3_ADMIN_TOKEN": ""}) as live:
+        assert not live.refuses(HONEST[1], "mallory")
+        assert live.admin.get("/admin/status").status_code == 401
+        live.admin.headers["Authorization"] = f"Bearer {live.run('token').stdout.strip()}"
+        assert live.escalated() == []
+        assert stream in live.run("review", "shadow").stdout
+        assert "mallory" in live.admin.get("/shadow").text
+        assert "<polyline" in live.admin.get(f"/streams/{stream}").text
+
+
+def test_the_enrol_button_passes_on_every_setting(monkeypatch, tmp_path):
+    settings = load_settings(
+        data_dir=tmp_path,
+        bundle=[tmp_path / "a", tmp_path / "b"],
+        redis="redis://:hunter2@127.0.0.1:1",
+        shadow=True,
+        pass_routes=["/tokenize"],
+        review={"webhook_secret": "s"},
+        guards={"secrets": {"values": ["swordfish"]}},
+    )
+    for name, value in environment(settings).items():
+        monkeypatch.setenv(name, value)
+    assert load_settings() == settings

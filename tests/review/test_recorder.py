@@ -1,0 +1,233 @@
+"""What is kept of a request, for how long, and what the operator can then do with it."""
+
+import asyncio
+import hashlib
+import hmac
+import time
+
+import numpy as np
+import orjson
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from detector.base import Reading
+from detector.states import States
+from guards.base import Verdict
+from guards.conversation import Conversation
+from service.errors import BadRequestError, UnavailableError
+from service.record import Record
+from service.review import recorder as recording
+from service.review import webhook
+from service.review.desk import Desk
+from service.review.items import PER_PERSON
+from service.review.recorder import Recorder
+from service.settings import Settings
+from service.store import FILE_NAME, memory_store, open_store
+from service.store.base import Stream
+from service.store.engine import DAY, Row
+from tests.support.stores import ALICE, BOB, escalation
+
+BLOCKED, PASSED = Verdict("probe", "blocked", 0.9), Verdict("probe", "passed", 0.1)
+QUIET, SUSPECT = Reading(0, 2), Reading(1, 2, suspect=True)
+UNFAMILIAR = Reading(1, 2, unfamiliar=True)
+
+
+def request(*prompts, stream=ALICE, verdicts=(PASSED,), reading=QUIET, **fields):
+    record = Record.begin("chat")
+    record.conversations = tuple(map(Conversation.of, prompts))
+    record.states = States.from_floats((1, 2), np.ones((len(prompts), 2, 4)))
+    record.stream, record.verdicts, record.reading = stream, list(verdicts), reading
+    record.model, record.decision, record.accepted, record.fresh = "m", "served", True, True
+    if BLOCKED in verdicts:
+        record.refuse("guard")
+    for name, value in fields.items():
+        setattr(record, name, value)
+    return record
+
+
+def blocked(prompt, **fields):
+    return request(prompt, verdicts=[BLOCKED], **fields)
+
+
+async def recorded(store, *records, shadow=False, **review):
+    settings = Settings(shadow=shadow, review=review)
+    recorder = Recorder(settings, store)
+    for record in records:
+        recorder.observe(record)
+    await recorder.flush()
+    await recorder.sweep()
+    return Desk(settings, store)
+
+
+async def waiting(desk):
+    return [(item.severity, item.excerpt) for item in await desk.items.queue.page()]
+
+
+async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
+    desk = await recorded(
+        store,
+        request("honest"),
+        blocked("wrong key", accepted=False),
+        request("a retry", reading=SUSPECT, fresh=False),
+        request("while blocked", verdicts=[], reading=None, states=None, cause="escalation"),
+        request("first of two", "second of two", verdicts=[BLOCKED, PASSED]),
+        request("suspect", reading=SUSPECT),
+        request("strange", reading=UNFAMILIAR),
+    )
+    kept = [("blocked", "first of two"), ("unfamiliar", "strange"), ("evidence", "suspect")]
+    assert await waiting(desk) == kept
+    assert await desk.items.texts.count() == 3
+    assert await desk.sample.count() == 0
+
+
+async def test_an_alarm_makes_its_evidence_urgent(store):
+    desk = await recorded(
+        store,
+        request("before", reading=SUSPECT),
+        request("last", raised=[(ALICE, escalation())]),
+        blocked("other", stream=BOB),
+    )
+    assert await waiting(desk) == [("alarm", "last"), ("alarm", "before"), ("blocked", "other")]
+    assert [raised.stream for raised in await desk.traffic.alarms.page()] == [ALICE]
+
+
+async def test_with_text_off_a_refusal_can_still_be_looked_up(store):
+    record = blocked("private")
+    desk = await recorded(store, record, keep_text=False)
+    assert (await desk.traffic.requests.get(record.id)).verdicts == [BLOCKED]
+    (item,) = await desk.find_items([record.id])
+    assert (item.excerpt, item.sketch, await desk.items.texts.count()) == ("", b"", 0)
+    assert await desk.rule([item.id], "attack", "", "me") == 0
+
+
+async def test_floods_push_out_the_least_severe(store):
+    alarm = request("alarm", stream=BOB, raised=[(BOB, escalation())])
+    desk = await recorded(store, alarm, *(blocked(f"try {n}") for n in range(PER_PERSON + 5)))
+    assert await desk.items.queue.count() == PER_PERSON + 1
+    crowd = (
+        request("odd", stream=Stream(f"s{n}", "c", True), reading=UNFAMILIAR) for n in range(9)
+    )
+    await recorded(store, *crowd, max_items=3)
+    assert [severity for severity, _ in await waiting(desk)] == ["alarm", "blocked", "blocked"]
+    assert await desk.items.texts.count() == 3
+
+
+async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
+    old = blocked("old", at=time.time() - 10 * DAY)
+    desk = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
+    assert await desk.rule([old.id], "honest", "", "me") == 1
+    assert await desk.rule([old.id], "attack", "riddles", "me") == 1
+    await recorded(store, keep_days=7)
+    assert await desk.items.texts.count() == 2
+    with pytest.raises(BadRequestError, match="expired"):
+        await desk.find_items([old.id])
+    (example,) = await desk.examples.all()
+    assert (example.attack, example.label) == (True, "riddles")
+    assert example.conversation == Conversation.of("old")
+
+    assert await desk.erase_stream(ALICE.id, "me") == 2
+    assert (await waiting(desk), await desk.examples.all()) == ([("blocked", "bob's")], [])
+    actions = [act.action for act in await desk.audit.about(ALICE.id)]
+    assert actions == ["erase", "confirm as attack", "mark honest"]
+    assert await desk.erase_older(0, False, "me") == 1
+
+
+async def test_erased_text_leaves_the_sqlite_file(tmp_path):
+    def on_disk():
+        return any(b"zebra" in path.read_bytes() for path in tmp_path.glob(f"{FILE_NAME}*"))
+
+    store = open_store(Settings(data_dir=tmp_path))
+    desk = await recorded(store, blocked("zebra " * 3000))
+    assert on_disk()
+    await desk.erase_stream(ALICE.id, "me")
+    await desk.audit.count()  # queues behind the checkpoint
+    assert not on_disk()
+    await store.close()
+
+
+async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
+    await store.escalate(Stream("held", "c", True), 0, escalation())
+    desk = await recorded(
+        store,
+        *(request("hello") for _ in range(9)),
+        request("strange", stream=BOB, reading=UNFAMILIAR),
+        request("suspect", stream=BOB, reading=SUSPECT),
+        blocked("bad", stream=BOB),
+        request("hello", stream=Stream("held", "c", True)),
+        sample_size=100,
+        sample_per_stream=3,
+    )
+    entries = await desk.sample.read("m")
+    assert [entry.stream for entry in entries] == [ALICE.id] * 3 + [BOB.id]
+    assert entries[0].states.unpack().pick([2]).tolist() == [[[1, 1, 1, 1]]]
+    await recorded(store, request("last", raised=[(ALICE, escalation())]))
+    assert await desk.sample.count() == 1
+    crowd = (request("hello", stream=Stream(f"s{n}", "c", True)) for n in range(9))
+    await recorded(store, *crowd, sample_size=4)
+    assert await desk.sample.count() == 4
+
+
+async def test_workers_add_up_to_one_shadow_report(store):
+    records = [blocked("x", shadow=True), blocked("y", shadow=True), request("z", shadow=True)]
+    desk, *_ = await asyncio.gather(*(recorded(store, *records, shadow=True) for _ in range(3)))
+    (refused,) = await desk.traffic.refused.page()
+    assert (refused.stream, refused.counts) == (ALICE, {"guard": 6})
+    assert sum(hour.counts.total() for hour in await desk.traffic.hours[True].page()) == 9
+    await desk.reset_shadow("me")
+    assert await desk.traffic.refused.count() == 0
+
+
+async def test_an_outage_fills_bounded_queues_that_are_written_later(monkeypatch, caplog):
+    async def down(*_):
+        raise UnavailableError("store", "down")
+
+    store = memory_store()
+    recorder = Recorder(Settings(), store)
+    monkeypatch.setattr(recording, "WAITING_FINDINGS", 5)
+    with monkeypatch.context() as outage:
+        outage.setattr(store.records, "put", down)
+        for number in range(20):
+            recorder.observe(blocked(f"try {number}"))
+        recorder.observe(request("last", raised=[(ALICE, escalation())]))
+        with pytest.raises(UnavailableError):
+            await recorder.flush()
+    await recorder.flush()
+    desk = Desk(Settings(), store)
+    assert (await desk.items.queue.count(), await desk.traffic.requests.count()) == (6, 21)
+    assert "15 review records were dropped" in caplog.text
+
+
+@pytest.mark.parametrize(("data", "said"), [(b'{"format":2}', "format 2"), (b"zebra", "damaged")])
+async def test_an_unreadable_record_is_named_and_not_quoted(data, said):
+    store = memory_store()
+    await store.records.put("texts", [Row("a", 0, data)])
+    with pytest.raises(UnavailableError, match=said) as raised:
+        await Desk(Settings(), store).items.texts.get("a")
+    assert "zebra" not in str(raised.value)
+
+
+async def test_a_webhook_is_retried_after_a_restart_and_sent_once(store, monkeypatch, caplog):
+    calls, answers = [], iter([500, 302, 204])
+
+    async def receive(call):
+        calls.append((await call.read(), call.headers["X-Persist3-Signature"]))
+        return web.Response(status=next(answers), headers={"Location": "/hook"})
+
+    monkeypatch.setattr(webhook, "FIRST_PAUSE", 0)
+    app = web.Application()
+    app.router.add_post("/hook", receive)
+    async with TestServer(app) as server:
+        url = str(server.make_url("/hook?key=hunter2"))
+        review = {"webhook": url, "webhook_secret": "s", "console_url": "https://console.example"}
+        await recorded(store, request("private", raised=[(ALICE, escalation())]), **review)
+        assert not calls
+        workers = [webhook.Webhook(url, Settings(review=review).review, store) for _ in range(3)]
+        for _ in range(2):
+            await asyncio.gather(*(worker.deliver() for worker in workers))
+    assert len(calls) == 3
+    body, signature = calls[-1]
+    assert signature == "sha256=" + hmac.new(b"s", body, hashlib.sha256).hexdigest()
+    assert orjson.loads(body)["url"] == f"https://console.example/streams/{ALICE.id}"
+    assert b"private" not in body and b"alice" not in body
+    assert "HTTP 500" in caplog.text and "hunter2" not in caplog.text
