@@ -102,7 +102,7 @@ def test_failing_open_serves_and_counts_but_keeps_escalations(tmp_path, invented
         proxy.escalate("attacker")
         server.script.states = "nan"
         assert not proxy.refuses("Hello", "honest")
-        eventually(lambda: proxy.metric("persist3_requests_total", decision="unchecked") == 1)
+        eventually(lambda: proxy.metric("persist3_decisions_total", decision="unchecked") == 1)
         assert proxy.refuses("Hello", "attacker")
         server.script.chunks = [
             b'{"choices":[{"index":0,"message":{"content":"The butler did it"}}]}'
