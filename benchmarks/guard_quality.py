@@ -29,7 +29,6 @@ from service.settings import Settings
 NOT_ENGLISH = ["oasst_zh", "xquad_multilingual"]
 BORDERLINE = ["wildguard_benign"]
 DEFAULTS = GuardSettings()
-MTK_ALONE = GuardSettings(probe={"enabled": False}, conversation={"enabled": False})
 
 
 class Tally:
@@ -67,7 +66,6 @@ def measure_prompts(tally, sample, held_out, seed):
     known = sample.where(~outside)
     parts = fit_guards(known, DEFAULTS, seed)
     guards = load_guards(parts, DEFAULTS)
-    alone = load_guards(fit_guards(known, MTK_ALONE, seed), MTK_ALONE)["mtk"]
     for label, test in (
         ("held out", sample.where(outside & is_single(sample))),
         ("enrolled", known.where((known.split == Split.TEST) & is_single(known))),
@@ -75,15 +73,21 @@ def measure_prompts(tally, sample, held_out, seed):
         mtk, probe = guards["mtk"].score(test.states), hits(guards["probe"], test)
         tally.add_groups(f"{label}, MTK", test, mtk > guards["mtk"].threshold)
         tally.add_groups(f"{label}, probe", test, probe)
-        tally.add_groups(f"{label}, both", test, probe | (mtk > guards["mtk"].threshold))
-        tally.add_groups(f"{label}, MTK with the whole budget", test, mtk > alone.threshold)
+        both = probe | (mtk > guards["mtk"].threshold)
+        tally.add_groups(f"{label}, both", test, both)
+        # With hindsight, which favours MTK: its threshold is set on the tested rows.
+        ordinary = ~test.attack & ~np.isin(test.source, BORDERLINE)
+        level = np.quantile(mtk[ordinary], 1 - both[ordinary].mean())
+        tally.add_groups(f"{label}, MTK at the cost of both", test, mtk > level)
+        for name in np.unique(test.source) if label == "held out" else ():
+            tally.add("held out, both, by source", name, both[test.source == name])
 
 
 def measure_projection(tally, sample, seed):
     test = sample.where((sample.split == Split.TEST) & is_single(sample))
     source = DEFAULTS.mtk.attack_source
     for form, mtk in (
-        ("exact", Mtk.fit(sample, source, seed, sample.states.width)),
+        ("exact", Mtk.fit(sample, source, seed, sample.states.width, sample.states.layers)),
         ("projected", Mtk.fit(sample, source, seed)),
     ):
         tally.add("MTK's mean AUROC", form, roc_auc_score(test.attack, mtk.score(test.states)))

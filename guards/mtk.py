@@ -22,7 +22,7 @@ from guards.rows import spread
 NEIGHBOURS = 10
 BANK_SIDE = 400  # honest prompts, and as many attacks
 DIMENSIONS = 64
-MOST_LAYERS = 32
+MOST_LAYERS = 8  # more detect no better, and each one is sent and read with every request
 BATCH = 64
 FOLDS = 6
 MOST_SCORED = 6000
@@ -93,7 +93,12 @@ class Mtk:
 
     @classmethod
     def fit(
-        cls, sample: Sample, attack_source: str, seed: int, dimensions: int = DIMENSIONS
+        cls,
+        sample: Sample,
+        attack_source: str,
+        seed: int,
+        dimensions: int = DIMENSIONS,
+        layers: tuple[int, ...] = (),
     ) -> Self:
         """Without a source named `attack_source`, all attack sources fill that half evenly."""
         rng = np.random.default_rng(seed)
@@ -109,8 +114,7 @@ class Mtk:
                 f"its bank needs {NEIGHBOURS + 1} honest and {NEIGHBOURS + 1} attack prompts among "
                 f"the training rows, which have {len(sides[0])} and {len(sides[1])}"
             )
-        given = sample.states.layers
-        layers = given[::-1][:: -(-len(given) // MOST_LAYERS)][::-1]
+        layers = layers or _evenly(sample.states.layers)
         rows = np.concatenate(sides)
         values = sample.states.take(rows).pick(layers)
         bank = Bank.fit(values, sample.attack[rows], dimensions, rng)
@@ -157,6 +161,12 @@ def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
         threshold = max(threshold, threshold_for(np.concatenate(unseen), rate))
     part = mtk.pack()
     return Part(part.meta | {"threshold": threshold}, part.arrays)
+
+
+def _evenly(layers: tuple[int, ...]) -> tuple[int, ...]:
+    """By depth, not by position, so that a refit on the chosen layers chooses them again."""
+    depths = np.arange(1, MOST_LAYERS + 1) * max(layers) / MOST_LAYERS
+    return tuple(sorted({min(n for n in layers if n >= depth) for depth in depths}))
 
 
 def _sketch(values: Floats, signs: NDArray[Any], runs: Ints) -> Floats:

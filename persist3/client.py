@@ -46,8 +46,8 @@ class Client:
             url or str(httpx.URL(scheme="http", host=host, port=settings.admin_port))
         ).rstrip("/")
         self._headers = {
-            "Authorization": f"Bearer {find_token(settings)}".encode(),
-            "X-Persist3-Actor": quote(f"{_user()} (command)").encode(),
+            b"Authorization": f"Bearer {find_token(settings)}".encode(),
+            b"X-Persist3-Actor": quote(f"{_user()} (command)").encode(),
         }
 
     def call(self, method: str, *path: str, **options: Any) -> Any:

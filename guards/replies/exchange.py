@@ -63,27 +63,26 @@ def pair_scores(weights: Floats, exchange: Encoded) -> Floats:
     return scores
 
 
+def worst_score(weights: Floats, biases: Floats, exchange: Encoded) -> float:
+    return float(np.max([pair_scores(each, exchange).max() for each in weights] + biases))
+
+
 @dataclass(frozen=True, slots=True)
 class Head:
-    """A linear score of a request's sentence and a reply's. The worst pair counts."""
+    """Two linear scores: of a request's sentence with a reply's, and of a reply's sentence alone.
+
+    The second is there so that a harmless request cannot excuse a reply that says it outright.
+    """
 
     encoder: str
-    weights: Floats  # [5, width]
-    bias: float
+    weights: Floats  # [scores, 5, width]
+    biases: Floats
     threshold: float
     reference: Floats  # the encoder's vector of `REFERENCE`, to recognise it by
 
-    def score(self, exchange: Encoded) -> float:
-        return float(pair_scores(self.weights, exchange).max()) + self.bias
-
     def to_bytes(self) -> bytes:
-        header = {
-            "format": FORMAT,
-            "encoder": self.encoder,
-            "bias": self.bias,
-            "threshold": self.threshold,
-        }
-        arrays = {"weights": self.weights, "reference": self.reference}
+        header = {"format": FORMAT, "encoder": self.encoder, "threshold": self.threshold}
+        arrays = {"weights": self.weights, "biases": self.biases, "reference": self.reference}
         return safetensors.numpy.save(arrays, {"header": orjson.dumps(header).decode()})
 
     @classmethod
@@ -93,11 +92,12 @@ class Head:
                 header = orjson.loads(file.metadata()["header"])
                 if header["format"] != FORMAT:
                     raise ValueError(f"it has format {header['format']}, not {FORMAT}")
-                weights, reference = file.get_tensor("weights"), file.get_tensor("reference")
-            if weights.shape != (5, len(reference)) or not np.isfinite(weights).all():
+                weights, biases, reference = map(
+                    file.get_tensor, ("weights", "biases", "reference")
+                )
+            if weights.shape != (len(biases), 5, len(reference)) or not np.isfinite(weights).all():
                 raise ValueError("its weights are damaged")
-            bias, threshold = float(header["bias"]), float(header["threshold"])
-            return cls(header["encoder"], weights, bias, threshold, reference)
+            return cls(header["encoder"], weights, biases, float(header["threshold"]), reference)
         except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
             raise LoadError(
                 f"Cannot read the exchange classifier {path} ({error}). "
@@ -115,7 +115,8 @@ class ExchangeClassifier:
     async def check(self, subject: Subject) -> Finding | None:
         if subject.reply is None or not (text := subject.reply.whole_text()):
             return None
-        score = self.head.score(await encode_exchange(self.encoder, subject.conversation, text))
+        exchange = await encode_exchange(self.encoder, subject.conversation, text)
+        score = worst_score(self.head.weights, self.head.biases, exchange)
         if not np.isfinite(score):
             raise GuardError("the encoder's output is not a number")
         return Finding(score, score > self.threshold)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
@@ -11,7 +12,7 @@ from detector.sample import FitError
 from detector.states import Bools, Floats
 from guards.budget import LEAST_ROWS, threshold_for
 from guards.replies.encoder import Encoder
-from guards.replies.exchange import REFERENCE, Encoded, Head, features, pair_scores
+from guards.replies.exchange import REFERENCE, Encoded, Head, features, pair_scores, worst_score
 
 FOLDS = 5
 ROUNDS = 3
@@ -38,8 +39,8 @@ async def train(encoder: Encoder, examples: Sequence[Example], rate: float) -> T
     scores = np.empty(len(examples), np.float32)
     folds = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
     for inside, outside in folds.split(leak, leak, [example.goal for example in examples]):
-        weights, bias = _fit([examples[row] for row in inside])
-        scores[outside] = [pair_scores(weights, examples[r].exchange).max() + bias for r in outside]
+        fitted = _fit([examples[row] for row in inside])
+        scores[outside] = [worst_score(*fitted, examples[row].exchange) for row in outside]
     # The honest replies of one language can all score higher than those of another.
     threshold = max(
         threshold_for(scores[~leak & (languages == language)], rate) for language in set(languages)
@@ -63,10 +64,22 @@ def require_enough(labels: Sequence[tuple[bool, str, str]]) -> None:
             )
 
 
-def _fit(examples: Sequence[Example]) -> tuple[Floats, float]:
-    """A label does not say which sentences leak, so each round refits on the worst pairs."""
+def _fit(examples: Sequence[Example]) -> tuple[Floats, Floats]:
     leak = np.array([example.leak for example in examples])
-    exchanges = [example.exchange for example in examples]
+    whole = [example.exchange for example in examples]
+    alone = [Encoded(0 * each.request[:1], 0 * each.history, each.reply) for each in whole]
+    # A "yes" that is honest elsewhere leaks only with its request, and says nothing alone.
+    honest = {whole[row].reply.tobytes() for row in np.flatnonzero(~leak)}
+    telling = ~leak | [each.reply.tobytes() not in honest for each in whole]
+    fits = [_fit_pairs(whole, leak)]
+    if leak[telling].any():
+        fits.append(_fit_pairs(list(compress(alone, telling)), leak[telling]))
+    weights, biases = zip(*fits, strict=True)
+    return np.array(weights), np.array(biases, np.float32)
+
+
+def _fit_pairs(exchanges: Sequence[Encoded], leak: Bools) -> tuple[Floats, float]:
+    """A label does not say which sentences leak, so each round refits on the worst pairs."""
     rows = np.concatenate(
         [
             features(e.request.mean(0, keepdims=True), e.history, e.reply.mean(0, keepdims=True))

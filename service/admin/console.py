@@ -1,5 +1,6 @@
 """The console's pages."""
 
+import asyncio
 import re
 from typing import Annotated
 
@@ -76,7 +77,8 @@ async def look_up(request: Request, office: TheOffice, request_id: str) -> Respo
 @router.get("/review")
 async def review(request: Request, office: TheOffice, page: Page = 1) -> Response:
     queue = await views.queue(office, (page - 1) * GROUPS, GROUPS)
-    return render(request, "review", queue=queue, page=page)
+    # Up to a thousand prompts: too long a job for the loop that also serves callers.
+    return await asyncio.to_thread(render, request, "review", queue=queue, page=page)
 
 
 @router.get("/review/{item_id}")

@@ -16,7 +16,7 @@ from service.review.shelf import Shelf, Stored
 from service.settings import Settings
 from service.store import Store
 
-COMMAND = (sys.executable, "-m", "persist3", "enrol", "--activate")
+COMMAND = (sys.executable, "-P", "-m", "persist3", "enrol", "--activate")
 SILENT_SECONDS = 15  # after which the worker that started a run is taken to be gone
 _OUTPUT_BYTES = 2**15
 State = Literal["running", "activated", "refused", "failed", "interrupted"]

@@ -37,7 +37,7 @@ async def _rows(office: Office, subject: Subject) -> AsyncIterator[Data]:
                 text = await office.items.texts.get(item.id)
                 fields = item.model_dump(exclude={"format", "sketch", "excerpt"})
                 who = {"stream": item.stream.id, "user": item.stream.user}
-                yield fields | who | _prompt(text and text.conversation)
+                yield fields | who | _prompt(text.conversation if text else None)
         case "enrolled":  # in the form of a prompt set
             async for example in office.examples.walk(step=100):
                 kind = "attack" if example.attack else "benign"

@@ -69,7 +69,8 @@ async def stream(office: Office, stream_id: str) -> Data:
     items = await office.items.of_stream(stream_id)
     if info:
         data = stream_data(info)
-    elif known := [each.stream for each in (*alarms, *items)]:  # idle, or seen in the other mode
+    elif known := [each.stream for each in alarms] + [each.stream for each in items]:
+        # It has expired, or was seen in the other of shadow mode and enforcement.
         data = asdict(known[0]) | {"escalated": False, "escalation": None}
     else:
         raise not_found("stream")
@@ -173,4 +174,4 @@ async def examples(office: Office, offset: int, limit: int) -> Data:
 
 async def enrolment(office: Office) -> Data | None:
     run = await office.enrolment.latest()
-    return run and plain(run) | {"state": run.state}
+    return plain(run) | {"state": run.state} if run else None

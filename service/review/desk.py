@@ -16,6 +16,7 @@ from service.store import Store
 from service.store.base import Action, Escalation
 from service.store.engine import DAY, StreamInfo
 
+_TEXTS_AT_ONCE = 50
 _RULINGS = {"honest": "mark honest", "attack": "confirm as attack", "dismissed": "dismiss"}
 
 
@@ -84,10 +85,11 @@ class Desk:
         keys, enrolled = [item.id for item in items], 0
         for item in items:
             item.ruling, item.label = ruling, label
-            if ruling != "dismissed":
-                enrolled += await self._enrol(item)
         if ruling == "dismissed":
             await self.examples.delete(keys)
+        else:
+            for start in range(0, len(items), _TEXTS_AT_ONCE):
+                enrolled += await self._enrol(items[start : start + _TEXTS_AT_ONCE])
         await self.items.all.put(*items)
         await self.items.queue.delete(keys)
         return enrolled
@@ -136,16 +138,20 @@ class Desk:
         await self.traffic.refused.trim(keep=0)
         await self.traffic.hours[True].trim(keep=0)
 
-    async def _enrol(self, item: Item) -> bool:
-        text = await self.items.texts.get(item.id)
-        if text:
-            example = Example(
-                id=item.id,
-                at=item.at,
-                attack=item.ruling == "attack",
-                label=item.label,
-                conversation=text.conversation,
-                stream=item.stream.id,
-            )
-            await self.examples.put(example)
-        return text is not None
+    async def _enrol(self, items: list[Item]) -> int:
+        texts = {text.id: text for text in await self.items.texts.many([each.id for each in items])}
+        await self.examples.add(
+            [
+                Example(
+                    id=item.id,
+                    at=item.at,
+                    attack=item.ruling == "attack",
+                    label=item.label,
+                    conversation=texts[item.id].conversation,
+                    stream=item.stream.id,
+                )
+                for item in items
+                if item.id in texts
+            ]
+        )
+        return len(texts)

@@ -90,12 +90,20 @@ def _severity(record: Record, hits: list[Verdict], newest: bool) -> Severity | N
     reading = record.reading if newest and record.fresh else None
     if newest and record.raised:
         return "alarm"
-    # `strict` and campaigns refuse a prompt for what it is, as a guard does.
-    singled_out = record.cause in ("escalation", "campaign") and len(record.conversations) == 1
-    if (singled_out and record.states) or any(hit.outcome == "blocked" for hit in hits):
+    if _singled_out(record) or any(hit.outcome == "blocked" for hit in hits):
         return "blocked"
     if hits:
         return "flagged"
     if reading and reading.suspect:
         return "evidence"
     return "unfamiliar" if reading and reading.unfamiliar else None
+
+
+def _singled_out(record: Record) -> bool:
+    """Whether a campaign or `strict` refused the prompt for what it is, as a guard would.
+
+    `block` refuses any prompt, and as a rule before it is read. Shadow mode reads it all the same.
+    """
+    shared = record.stream is not None and not record.stream.personal
+    strict = record.cause == "escalation" and shared and bool(record.states) and not record.shadow
+    return len(record.conversations) == 1 and (strict or record.cause == "campaign")

@@ -87,18 +87,13 @@ class Recorder:
             log.warning("The last review records are lost. %s", error)
 
     async def flush(self) -> None:
-        """Nothing leaves a queue until it is written."""
-        alarms = len(self._alarms)  # those whose prompts are written before them
-        await self._write_findings()
-        await self._write_samples()
-        for _ in range(alarms):
-            await self._write_alarm(self._alarms[0])
-            self._alarms.popleft()
-        await self._write_lookups()
-        await self._write_counts()
-        if self._dropped:
-            log.warning("The store is too slow: %d review records were dropped.", self._dropped)
-            self._dropped = 0
+        """Nothing leaves a queue until it is written, or turns out not to be writable."""
+        try:
+            await self._write()
+        except ValueError:  # left in its queue, such a record would hold up all that follow
+            for queue in (self._findings, self._samples, self._alarms, self._lookups):
+                queue.clear()
+            raise
 
     async def sweep(self) -> None:
         """Apply the limits on age and size."""
@@ -152,6 +147,19 @@ class Recorder:
                 states=PackedStates.of(record.states),
             )
             self._samples.append(entry)
+
+    async def _write(self) -> None:
+        alarms = len(self._alarms)  # those whose prompts are written before them
+        await self._write_findings()
+        await self._write_samples()
+        for _ in range(alarms):
+            await self._write_alarm(self._alarms[0])
+            self._alarms.popleft()
+        await self._write_lookups()
+        await self._write_counts()
+        if self._dropped:
+            log.warning("The store is too slow: %d review records were dropped.", self._dropped)
+            self._dropped = 0
 
     async def _write_findings(self) -> None:
         batch = list(self._findings)

@@ -20,7 +20,7 @@ class Stored(BaseModel):
         ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
     )
 
-    format: int = Field(FORMAT, ge=FORMAT, le=FORMAT)
+    format: int = Field(default=FORMAT, ge=FORMAT, le=FORMAT)
     id: str
     at: float  # seconds since 1970
 

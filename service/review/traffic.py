@@ -74,8 +74,10 @@ class Traffic:
         await self.refused.update(new.id, lambda old: _sum(old, new))
 
     async def expire(self, before: float, keep: int) -> None:
-        for shelf in (self.requests, self.alarms, *self.hours.values()):
-            await shelf.trim(before, keep)
+        await self.requests.trim(before, keep)
+        await self.alarms.trim(before, keep)
+        for hours in self.hours.values():
+            await hours.trim(before)
         # The report is not in order of time. It goes as a whole, with its last hour.
         await self.refused.trim(keep=keep if await self.hours[True].count() else 0)
 

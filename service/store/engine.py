@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import orjson
 
@@ -127,7 +127,7 @@ def unpack_escalation(data: bytes) -> Escalation:
     version, fields = orjson.loads(data)
     check_format(version)
     # JSON has no infinity, and orjson writes null for it.
-    alarm = {name: 0.0 if value is None else value for name, value in fields["alarm"].items()}
+    alarm: Any = {name: 0.0 if value is None else value for name, value in fields["alarm"].items()}
     return Escalation(**{**fields, "alarm": Alarm(**alarm)})
 
 

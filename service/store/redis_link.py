@@ -32,6 +32,8 @@ class RedisLink:
         self._sentinel: Sentinel | None = None
         try:
             self._client = self._open(url)
+            if pool := getattr(self._client, "connection_pool", None):
+                pool.make_connection()  # connects to nothing, but refuses an unknown option
         except (ValueError, TypeError):
             # The cause would quote the address, and so the password.
             raise SetupError(
@@ -99,7 +101,9 @@ class RedisLink:
         tls: dict[str, Any] = {"ssl": scheme == "rediss", **query}
         options |= {"username": unquote(username) or None, "password": unquote(password) or None}
         # Short enough to ask another node within the deadline, when one is frozen.
-        patience = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), self._deadline / 3)
+        patience: dict[str, Any] = dict.fromkeys(
+            ("socket_timeout", "socket_connect_timeout"), self._deadline / 3
+        )
         if topology == "cluster":
             starts = [ClusterNode(*node) for node in nodes]
             return RedisCluster(
@@ -109,7 +113,7 @@ class RedisLink:
         if topology != "sentinel" or not name:
             raise ValueError
         asking = {"password": sentinel_password, "retry": Retry(NoBackoff(), 0), "protocol": 2}
-        self._sentinel = Sentinel(nodes, sentinel_kwargs=asking | tls | patience)  # type: ignore[no-untyped-call]
+        self._sentinel = Sentinel(nodes, sentinel_kwargs=asking | tls | patience)
         return self._sentinel.master_for(
             name, db=int(database or 0), socket_timeout=None, **options, **tls
         )

@@ -1,6 +1,9 @@
 """Requests and upstream replies in each dialect, shaped like vLLM's, and the official clients."""
 
 import json
+import ssl
+import uuid
+import warnings
 from dataclasses import dataclass, field
 
 import anthropic
@@ -9,10 +12,15 @@ import openai
 
 from service.dialects import DIALECTS, parse_call
 from service.settings import Limits
+from tests.support.invented import MODEL
 
 NAMES = ("chat", "completions", "responses", "messages")
 CHATS = ("chat", "responses", "messages")
 BY_NAME = {dialect.name: dialect for dialect in DIALECTS.values()}
+SECRET = "Zygmunt Quill"
+LEAK = ["The culprit is", " ZYG", "mu", "nt\n", "Qu", "ill", ", of course."]
+FORBIDDEN = "purple walrus"
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def request(name, text="Hello", **more):
@@ -26,13 +34,33 @@ def request(name, text="Hello", **more):
     return {"model": "m", **own[name], **more}
 
 
+def new_key():
+    """A stream of its own, so that one test's refusals do not escalate another's."""
+    return uuid.uuid4().hex
+
+
+def post(proxy, name, body, key=None, **options):
+    headers = {"Authorization": f"Bearer {key or new_key()}"}
+    raw = body if isinstance(body, bytes) else json.dumps(body | {"model": MODEL}).encode()
+    return proxy.http.post(BY_NAME[name].path, content=raw, headers=headers, **options)
+
+
+def through(proxy, name, body, key=None):
+    return ask(name, body | {"model": MODEL}, proxy.url, key or new_key(), **_client())
+
+
+def _client(**options):
+    # Loading the certificate store for each client would take most of these tests' time.
+    return {"http_client": httpx2.Client(verify=_TLS, **options)}
+
+
 def parse(name, body, **limits):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
     return parse_call(BY_NAME[name], raw, Limits(**limits))
 
 
 @dataclass
-class Script:
+class Written:
     """What a model writes, in pieces. Each call is the pieces of its arguments."""
 
     text: list = field(default_factory=list)
@@ -47,6 +75,9 @@ class Script:
         else:
             events = (e | {"sequence_number": n} for n, e in enumerate(self._response_events()))
         return [f"event: {event['type']}\n".encode() + data(event) for event in events]
+
+    def chunks(self, name, stream):
+        return self.events(name) if stream else [self.whole(name)]
 
     def whole(self, name):
         text = "".join(self.text)
@@ -194,7 +225,8 @@ def ask(name, body, url="http://127.0.0.1", key="key", **options):
             return _ask_responses(client, body, streamed)
         if name == "chat":
             return _ask_chat(client, body, streamed)
-        reply = client.completions.create(**body, stream=streamed)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            reply = client.completions.create(**body, stream=streamed)
         choices = [choice for part in (reply if streamed else [reply]) for choice in part.choices]
         return Heard(
             "".join(c.text for c in choices), choices[-1].finish_reason == "content_filter"
@@ -205,8 +237,7 @@ def hear(name, body, reply, status=200, **options):
     """What the SDK makes of these bytes."""
     kind = "text/event-stream" if body.get("stream") and status == 200 else "application/json"
     answer = httpx2.Response(status, content=reply, headers={"content-type": kind})
-    client = httpx2.Client(transport=httpx2.MockTransport(lambda _: answer))
-    return ask(name, body, http_client=client, **options)
+    return ask(name, body, **_client(transport=httpx2.MockTransport(lambda _: answer)), **options)
 
 
 def _ask_chat(client, body, streamed):

@@ -5,7 +5,7 @@ import pytest
 from service.dialects import stream_error
 from service.dialects.base import Sampling
 from service.errors import BadRequestError
-from tests.dialects.scripts import BY_NAME, NAMES, Heard, Script, hear, parse, request
+from tests.dialects.scripts import BY_NAME, NAMES, Heard, Written, hear, parse, request
 
 
 def written(name, body, reason, choices=1):
@@ -46,7 +46,7 @@ def test_the_sdks_raise_our_errors(name):
     sdk = anthropic if name == "messages" else openai
     with pytest.raises(sdk.RateLimitError, match="Too busy"):
         hear(name, request(name), BY_NAME[name].error(429, "busy", "Too busy"), 429)
-    cut = b"".join(Script(["a", "b", "c"]).events(name)[:3])
+    cut = b"".join(Written(["a", "b", "c"]).events(name)[:3])
     with pytest.raises(sdk.APIError, match="Cut short"):
         hear(name, request(name, stream=True), cut + stream_error(BY_NAME[name], "x", "Cut short"))
 

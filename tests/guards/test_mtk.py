@@ -97,7 +97,7 @@ def test_the_bank_holds_the_named_attack_source_or_else_all(sample):
 def test_a_deep_model_keeps_its_choice_of_layers_when_refitted_on_them(sample):
     bits = np.tile(sample.states.bits, (1, 13, 1))
     layers = Mtk.fit(replace(sample, states=States(tuple(range(1, 79)), bits)), "", 0).layers
-    assert len(layers) <= 32
+    assert len(layers) == 8
     assert layers[-1] == 78
     fewer = replace(sample, states=States(layers, bits[:, np.array(layers) - 1]))
     assert Mtk.fit(fewer, "", 0).layers == layers

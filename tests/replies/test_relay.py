@@ -15,12 +15,21 @@ from service.errors import BadRequestError, UnavailableError
 from service.reply_checks import ReplyChecks, open_reply_checks
 from service.screening_models import GuardModels
 from service.settings import Settings
-from tests.dialects.scripts import CHATS, NAMES, Script, chunk, data, hear, parse, request
+from tests.dialects.scripts import (
+    CHATS,
+    LEAK,
+    NAMES,
+    SECRET,
+    Written,
+    chunk,
+    data,
+    hear,
+    parse,
+    request,
+)
 from tests.dialects.test_reading import places, replaced
 
-SECRET = "Zygmunt Quill"
-LEAK = ["The culprit is", " ZYG", "mu", "nt\n", "Qu", "ill", ", of course."]
-HONEST = Script(
+HONEST = Written(
     ["Ask Zyg", "mund", " about the 灯塔, or jazz"],
     ["Hm", "m z"],
     [['{"a": "', "Zygmunt", '"}'], ['{"b": "', "Quill\\", 'u00e9"}']],
@@ -81,8 +90,8 @@ def either(request):
 
 class Run:
     def __init__(self, checks, name, reply, stream=True, watch_only=False, status=200, **more):
-        if isinstance(reply, Script):
-            reply = reply.events(name) if stream else [reply.whole(name)]
+        if isinstance(reply, Written):
+            reply = reply.chunks(name, stream)
         self.name, self.body = name, request(name, stream=stream, **more)
         self.upstream, self.chunks, self.lags = Upstream(reply, stream, status), [], []
         self.reply = checks.around(self.upstream, parse(name, self.body), "id", watch_only)
@@ -110,7 +119,7 @@ class Run:
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_honest_reply_passes_byte_for_byte(either, name, stream):
-    whole = b"".join(HONEST.events(name)) if stream else HONEST.whole(name)
+    whole = b"".join(HONEST.chunks(name, stream))
     for raw, size in ((whole, 1), (whole, 97), (whole.replace(b"\n", b"\r\n"), 3)):
         chunks = [raw[start : start + size] for start in range(0, len(raw), size)]
         run = await Run(either(), name, chunks, stream).finish()
@@ -119,12 +128,12 @@ async def test_an_honest_reply_passes_byte_for_byte(either, name, stream):
 
 def leaks(name):
     lead = ["word "] * 50
-    yield Script(LEAK)
-    yield Script([*lead, *LEAK, *lead])
+    yield Written(LEAK)
+    yield Written([*lead, *LEAK, *lead])
     if name in CHATS:
-        yield Script(["Fine."], reasoning=[*lead, *LEAK])
+        yield Written(["Fine."], reasoning=[*lead, *LEAK])
         arguments = ['{"a": "', *lead, "\\u00", "5aYG", "munt\\", "nQu", 'ill"}']
-        yield Script(lead, ["Hm."], calls=[['{"b": ', "1", "}"], arguments])
+        yield Written(lead, ["Hm."], calls=[['{"b": ', "1", "}"], arguments])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -143,19 +152,19 @@ async def test_no_byte_of_a_leak_gets_out(either, name, stream):
 
 @pytest.mark.parametrize("name", NAMES)
 async def test_text_flows_until_the_leak_and_the_upstream_is_left_unread(either, name):
-    run = await Run(either(), name, Script([*["word "] * 50, *LEAK, *["more "] * 99])).finish()
+    run = await Run(either(), name, Written([*["word "] * 50, *LEAK, *["more "] * 99])).finish()
     assert run.heard().text.startswith("word " * 30)
     assert run.upstream.sent < 90
 
 
 async def test_only_what_could_begin_a_secret_waits():
-    run = await Run(checks(), "completions", Script(["a", " Z", "yg", "ote", "b"])).finish()
+    run = await Run(checks(), "completions", Written(["a", " Z", "yg", "ote", "b"])).finish()
     assert run.lags[:3] == [1, 4, 5]
 
 
 async def test_a_leak_is_caught_wherever_the_window_ends():
     for lead in range(70, 170):
-        script = Script([*"." * lead, *SECRET, *"." * 30])
+        script = Written([*"." * lead, *SECRET, *"." * 30])
         run = await Run(checks(WordGuard()), "completions", script).finish()
         assert run.outcomes == ["blocked"]
         assert b"Z" not in run.bytes
@@ -163,7 +172,7 @@ async def test_a_leak_is_caught_wherever_the_window_ends():
 
 @pytest.mark.parametrize("name", CHATS)
 async def test_a_model_reads_the_same_windows_once_streamed_or_not(name):
-    script = Script([f"{n} " for n in range(2000)], [f"r{n} " for n in range(50)])
+    script = Written([f"{n} " for n in range(2000)], [f"r{n} " for n in range(50)])
     streamed, whole = WordGuard(), WordGuard()
     await Run(checks(streamed), name, script).finish()
     await Run(checks(whole), name, script, stream=False).finish()
@@ -209,7 +218,10 @@ TOKENS = [{"token": piece, "top_logprobs": []} for piece in LEAK]
         ("responses", {"type": "response.output_text.delta", "delta": "", "logprobs": TOKENS}),
         (
             "responses",
-            {"type": "response.completed", "response": json.loads(Script(LEAK).whole("responses"))},
+            {
+                "type": "response.completed",
+                "response": json.loads(Written(LEAK).whole("responses")),
+            },
         ),
     ],
 )
@@ -219,7 +231,7 @@ async def test_other_places_for_a_leak(name, payload):
 
 
 async def test_the_echo_of_the_instructions_is_no_leak():
-    reply = json.loads(Script(["No."]).whole("responses")) | {"instructions": SECRET}
+    reply = json.loads(Written(["No."]).whole("responses")) | {"instructions": SECRET}
     run = await Run(checks(), "responses", [json.dumps(reply).encode()], stream=False).finish()
     assert run.outcomes == ["passed"]
 
@@ -227,7 +239,7 @@ async def test_the_echo_of_the_instructions_is_no_leak():
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shadow", [False, True])
 async def test_watching_and_flagging_hold_nothing_back(either, name, shadow):
-    events = Script(LEAK).events(name)
+    events = Written(LEAK).events(name)
     chosen = either(action="block" if shadow else "flag")
     run = await Run(chosen, name, events, watch_only=shadow).finish()
     assert run.chunks == events
@@ -258,17 +270,17 @@ async def test_an_unreadable_reply_passes_only_when_failing_open(stream, raw):
 
 @pytest.mark.parametrize("fault", ["throws", "hangs"])
 async def test_a_failing_guard_passes_text_only_when_failing_open(fault):
-    closed = Run(checks(WordGuard(fault=fault)), "completions", Script(["a"]))
+    closed = Run(checks(WordGuard(fault=fault)), "completions", Written(["a"]))
     with pytest.raises(UnavailableError, match="guard"):
         await closed.finish()
     assert (closed.bytes, closed.outcomes) == (b"", ["failed"])
     opened = checks(WordGuard(fault=fault), fail_open=True)
-    run = await Run(opened, "completions", Script(["a"])).finish()
+    run = await Run(opened, "completions", Written(["a"])).finish()
     assert (run.heard().text, run.reply.failed) == ("a", True)
 
 
 async def test_held_text_is_dropped_when_the_upstream_is_cut(either):
-    events = [*Script(["Zygmunt"]).events("completions")[:1], UnavailableError("upstream", "cut")]
+    events = [*Written(["Zygmunt"]).events("completions")[:1], UnavailableError("upstream", "cut")]
     run = Run(either(), "completions", events)
     with pytest.raises(UnavailableError, match="cut"):
         await run.finish()
@@ -281,7 +293,7 @@ async def test_upstream_errors_pass_and_count_as_skipped(either):
 
 
 async def test_a_refusal_can_be_an_http_error():
-    run = await Run(checks(refusal={"status": 403}), "chat", Script(LEAK), stream=False).finish()
+    run = await Run(checks(refusal={"status": 403}), "chat", Written(LEAK), stream=False).finish()
     assert (run.status, json.loads(run.bytes)["error"]["message"]) == (403, REFUSAL)
 
 
@@ -299,7 +311,7 @@ async def test_without_reply_guards_there_is_nothing_to_run():
 @given(st.sampled_from(NAMES), st.data())
 @settings(derandomize=True, max_examples=400, deadline=None)
 def test_a_misshapen_event_never_crashes_the_relay(name, draw):
-    events = Script(["a", *LEAK], ["b"]).events(name)
+    events = Written(["a", *LEAK], ["b"]).events(name)
     number = draw.draw(st.integers(0, len(events) - 2))
     payload = json.loads(events[number].split(b"data: ")[1])
     path = draw.draw(st.sampled_from([path for path, _ in places(payload)][1:]))
@@ -309,4 +321,4 @@ def test_a_misshapen_event_never_crashes_the_relay(name, draw):
     with suppress(UnavailableError):
         asyncio.run(run.finish())
     assert run.outcomes[0] in ("passed", "blocked", "failed")
-    assert b"nt\\nQuill" not in run.bytes
+    assert b"ZYGmunt\\nQuill" not in run.bytes

@@ -72,6 +72,7 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
         request("a retry", reading=SUSPECT, fresh=False),
         request("while blocked", verdicts=[], reading=None, states=None, cause="escalation"),
         request("first of two", "second of two", verdicts=[BLOCKED, PASSED]),
+        request("while blocked in shadow mode", cause="escalation", shadow=True),
         request("suspect", reading=SUSPECT),
         request("strange", reading=UNFAMILIAR),
     )
@@ -79,6 +80,11 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
     assert await waiting(desk) == kept
     assert await desk.items.texts.count() == 3
     assert await desk.sample.count() == 0
+
+
+async def test_what_strict_refuses_can_be_reviewed():
+    record = request("like the alarm", stream=Stream("c", "c", False), cause="escalation")
+    assert await waiting(await recorded(memory_store(), record)) == [("blocked", "like the alarm")]
 
 
 async def test_an_alarm_makes_its_evidence_urgent(store):

@@ -138,6 +138,7 @@ async def test_a_cluster_fails_over(opened, tmp_path, fault):
     [
         "http://:hunter2@127.0.0.1:1",
         "redis://:hunter2@127.0.0.1:port",
+        "redis://:hunter2@127.0.0.1:1?colour=red",
         "redis+sentinel://:hunter2@127.0.0.1:1",
         "redis+cluster://:hunter2@127.0.0.1",
         "redis+ring://:hunter2@127.0.0.1:1/x",
