@@ -109,9 +109,7 @@ def fit_sources(
     by_source = np.split(everything @ axes, np.cumsum([len(pool) for pool in train])[:-1])
 
     means = np.stack([points.mean(axis=0) for points in by_source])
-    variances, directions = np.linalg.eigh(
-        np.stack([_ledoit_wolf(points) for points in by_source])
-    )
+    variances, directions = np.linalg.eigh(np.stack([_ledoit_wolf(points) for points in by_source]))
     # The pseudo-inverse: a direction in which a source does not vary adds no distance.
     varies = variances > 1e-10 * variances[:, -1:]
     variances = np.where(varies, variances, 1)

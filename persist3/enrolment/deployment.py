@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-
 from persist3.rows import Row
 from service.bundle import Bundle
 from service.review.bundles import Bundles

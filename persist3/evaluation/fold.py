@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
-from detector.novelty import fit_novelty
 
 from detector import paper
 from detector.baselines import baselines, neighbour_distances
+from detector.novelty import fit_novelty
 from detector.paper import Monitor, ShiryaevRoberts
 from detector.sample import Sample, Split
 from detector.sources import (
