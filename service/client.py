@@ -6,12 +6,16 @@ from collections.abc import AsyncIterator, Callable
 from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers
+from service.dialects.json_body import MAX_VALUES
 from service.errors import BadRequestError
 from service.identity import single_header
 from service.record import Record
 from service.settings import Settings
 
 JSON = (b"content-type", b"application/json")
+# Parsed, a JSON value takes about this much memory, however short it is.
+_VALUE_BYTES = 64
+_WEIGHED_FROM = 2**13  # bytes
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
@@ -65,43 +69,36 @@ class Client:
         self._record = record
         self._settings = settings
         self._watcher: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._sends = 0  # odd during a send
 
     async def read(self, budget: Budget) -> bytes:
+        limits = self._settings.limits
+
         def hold(size: int) -> None:
             self.held += size
             budget.bytes += size
-            if budget.bytes > self._settings.limits.buffered_bytes:
+            # A few huge bodies must not shut out the usual ones, nor a request shut out itself.
+            fair_share = limits.buffered_bytes // limits.requests
+            if budget.bytes > limits.buffered_bytes and fair_share < self.held < budget.bytes:
                 raise overloaded()
 
-        return await read_body(self.headers, self._receive, self._settings, hold)
+        raw = await read_body(self.headers, self._receive, self._settings, hold)
+        if len(raw) > _WEIGHED_FROM:
+            hold(_VALUE_BYTES * min(sum(map(raw.count, b"{[,")), MAX_VALUES))
+        return raw
 
     def watch(self, on_leaving: Callable[[], object]) -> None:
-        """Call back if the client hangs up, or stops reading its reply."""
-
-        def leave() -> None:
-            self.left = True
-            on_leaving()
+        """Call back if the client hangs up, or is dropped because it stopped reading."""
 
         async def wait() -> None:
             await self._receive()
-            leave()
+            self.left = True
+            on_leaving()
 
-        def look(sends: int) -> None:
-            if sends == self._sends and sends % 2:
-                leave()
-            else:
-                self._timer = loop.call_later(self._settings.deadlines.client, look, self._sends)
-
-        loop = asyncio.get_running_loop()
-        self._watcher = loop.create_task(wait())
-        look(-1)
+        self._watcher = asyncio.create_task(wait())
 
     def unwatch(self) -> None:
-        if self._watcher and self._timer:
+        if self._watcher:
             self._watcher.cancel()
-            self._timer.cancel()
 
     async def answer(self, status: int, headers: Headers, body: bytes) -> None:
         await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
@@ -126,12 +123,9 @@ class Client:
                     continue
                 chunk = bytes(pending[:cut])
                 del pending[:cut]
-            self._sends += 1
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-            self._sends += 1
         await self.end(bytes(pending))
 
     async def end(self, body: bytes) -> None:
-        self._sends += 1
         await self._send({"type": "http.response.body", "body": body})
         self.unwatch()  # the server reports the end of a response as a disconnect

@@ -45,6 +45,7 @@ class Gate:
             return await self._route(call)
 
         self._start_reading(case, call)
+        served.require_match()  # only now, so that failing open serves no blocked stream
         started = time.perf_counter()
         try:
             exchange = await served.backend.open(call, self._headers, case.watch.layers, record.id)
@@ -56,6 +57,9 @@ class Gate:
         self.reply = exchange.reply
         if exchange.states is None:  # the upstream's own error goes to the caller unchanged
             record.decision = "rejected"
+            if (status := (await exchange.reply.head())[0]) >= 500:
+                record.fail(UnavailableError("upstream", f"The model server answered {status}."))
+                served.doubt()
             return None
         if exchange.states.width != served.bundle.manifest.width:
             served.doubt()
@@ -100,6 +104,7 @@ class Gate:
         case = await self._admit(served, call, text_only=True)
         if self._record.decision != "refused":
             self._start_reading(case, call)
+            served.require_match()
             try:
                 async with asyncio.timeout(self._settings.deadlines.states):
                     states = await served.backend.read(

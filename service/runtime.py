@@ -48,6 +48,7 @@ class Runtime:
         self._unusable: set[str] = set()  # activated bundles that failed their check here
         self._swapping = asyncio.Lock()
         self._decider: Decider | None = None
+        self._secret = b""
         self._problems: dict[str, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -114,8 +115,6 @@ class Runtime:
                 "model_not_found",
                 404,
             )
-        if not served.matches:
-            raise UnavailableError("bundle", "The model is down, or does not match its bundle.")
         return served
 
     async def check_bundle(self, bundle: Bundle) -> ServedModel:
@@ -149,10 +148,14 @@ class Runtime:
         self._guards_work = True
 
     async def _follow_store(self) -> None:
-        if self._decider is None:
-            self._decider = Decider(self.settings, self.store, await self.store.secret())
-        self._decider.campaigns = await self.store.campaigns()
+        # Asked each time: a store that lost its data gets the key back from us, or else has a new
+        # one from another replica, and all must name a stream alike.
+        secret = await self.store.secret()
         await self.controls.poll()
+        campaigns = await self.store.campaigns()
+        if self._decider is None or secret != self._secret:
+            self._decider, self._secret = Decider(self.settings, self.store, secret), secret
+        self._decider.campaigns = campaigns
 
     async def _follow_activations(self) -> None:
         async with self._swapping:

@@ -6,7 +6,7 @@ import time
 
 from guards.conversation import Shape
 from service import reference
-from service.backends.base import Backend
+from service.backends.base import Backend, ModelInfo
 from service.bundle import Bundle
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.screening_models import GuardModels
@@ -17,10 +17,20 @@ RECHECK_SECONDS = 60
 _SHAPES = {"completion": "raw completions", "prefill": "chats that continue the last message"}
 
 
+async def _describe(backend: Backend, model: str, settings: Settings) -> ModelInfo:
+    # The embedded model is loaded by the first call, and perhaps downloaded.
+    deadline = None if backend.name == "local" else settings.deadlines.connect
+    try:
+        async with asyncio.timeout(deadline):
+            return await backend.describe(model)
+    except TimeoutError:
+        raise UnavailableError("states", "The model server does not answer.") from None
+
+
 async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> None:
     """Raise `SetupError` unless the bundle was calibrated on the model that is served now."""
     manifest = bundle.manifest
-    info = await backend.describe(manifest.model)
+    info = await _describe(backend, manifest.model, settings)
     fault = None
     if backend.name != manifest.backend:
         fault = f"it is for the {manifest.backend} back end, not {backend.name}"
@@ -70,6 +80,10 @@ class ServedModel:
             )
         return self.watches[shape]
 
+    def require_match(self) -> None:
+        if not self.matches:
+            raise UnavailableError("bundle", "The model is down, or does not match its bundle.")
+
     def doubt(self) -> None:
         """A request failed upstream, so another model may answer the next one."""
         self._due = 0.0
@@ -78,17 +92,12 @@ class ServedModel:
         """Cheap as a rule. The states are compared at start, after a failure, and now and then."""
         try:
             if self.matches and (time.monotonic() < self._due or self.backend.name == "local"):
-                async with asyncio.timeout(self._settings.deadlines.connect):
-                    await self.backend.describe(self.bundle.manifest.model)
+                await _describe(self.backend, self.bundle.manifest.model, self._settings)
                 return
             await check_match(self.bundle, self.backend, self._settings)
-        except (SetupError, UnavailableError, TimeoutError) as error:
+        except (SetupError, UnavailableError) as error:
             self.doubt()
             # A server that is merely busy has not changed its model.
-            self.matches &= isinstance(error, TimeoutError) or (
-                isinstance(error, UnavailableError) and error.dependency == "states"
-            )
-            if isinstance(error, TimeoutError):
-                raise UnavailableError("upstream", "The model server does not answer.") from None
+            self.matches &= isinstance(error, UnavailableError) and error.dependency == "states"
             raise
         self.matches, self._due = True, time.monotonic() + RECHECK_SECONDS

@@ -6,12 +6,14 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import resource
 import signal
 import socket
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from starlette.types import Receive, Scope, Send
 from threadpoolctl import threadpool_limits
 
 from service.admin import create_admin_app
+from service.connection import Connection
 from service.errors import SetupError
 from service.proxy import Proxy
 from service.runtime import Runtime
@@ -37,6 +40,7 @@ def serve(settings: Settings) -> None:
     if settings.port == settings.admin_port != 0:
         raise SetupError("The client port and the operator port must differ.")
     configure_logging(settings.log_level)
+    _allow_open_files(settings.limits.requests)
     with (
         _bind(settings.host, settings.port, "--port") as client,
         _bind(settings.admin_host, settings.admin_port, "--admin-port") as admin,
@@ -46,6 +50,18 @@ def serve(settings: Settings) -> None:
             uvloop.run(_work(settings, [client, admin], Path(shared)))
         else:
             _supervise(settings, [client, admin], Path(shared))
+
+
+def _allow_open_files(requests: int) -> None:
+    """Each request takes two sockets, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * requests + 100
+    for wanted in (hard, needed):  # macOS refuses its own hard limit, which is infinite
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            break
+    if 0 <= hard < needed:
+        log.warning("%d requests need %d open files, and the limit is %d.", requests, needed, hard)
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:
@@ -94,7 +110,7 @@ def _configure(app: object, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         app,  # type: ignore[arg-type]
         interface="asgi3",
-        http="httptools",
+        http=partial(Connection, settings.deadlines.client),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

@@ -76,10 +76,13 @@ class Upstream:
     ) -> HttpReply:
         """POST a caller's body, or GET without one. Only `extra` can set `X-Persist3-*`."""
         sent = CIMultiDict(
-            (name.decode("latin-1"), value.decode("latin-1"))
+            (name.decode("latin-1"), value.decode(errors="replace"))  # aiohttp writes UTF-8
             for name, value in headers
             if name not in _NOT_SENT and not name.startswith(b"x-persist3-")
         )
+        if sent.get("authorization"):
+            # That one names the stream, so the upstream must not accept the request on the other.
+            sent.popall("x-api-key", None)
         sent.update(_ALWAYS)
         if extra:
             sent.update(extra)

@@ -32,7 +32,13 @@ def open_watches(
                 f"The bundle has no monitor `{settings.monitor}`: its sources were too few or "
                 "too small for it. Choose another, or calibrate with more."
             )
-        detector, screen = load_detector(part), Screen(settings.guards, parts, models)
+        try:
+            detector, screen = load_detector(part), Screen(settings.guards, parts, models)
+        except (LookupError, TypeError, ValueError) as error:
+            raise SetupError(
+                f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
+                "Make a new one with `persist3 calibrate`."
+            ) from error
         usual = (shape, settings.monitor) == ("chat", "default")
         name = bundle.id if usual else f"{bundle.id}-{shape}-{settings.monitor}"
         layers = tuple(sorted({*detector.layers, *screen.layers}))

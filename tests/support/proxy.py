@@ -1,8 +1,11 @@
 """The real proxy as a child process, with what tests ask of it."""
 
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import aiohttp
 import anthropic
 import httpx
 import openai
@@ -11,9 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from persist3 import standins
 from persist3.launch import RunningProxy
 from tests.support.invented import MODEL
-from tests.support.upstream import SECRET
+from tests.support.upstream import REPLY, SECRET
 
 KEY = "test-key"
+FAILURES = "persist3_dependency_failures_total"
 # Settings under which any refusal is the alarm's.
 FLAG_ONLY = "".join(
     f"[guards.{guard}]\naction = 'flag'\n" for guard in ("mtk", "probe", "conversation")
@@ -81,10 +85,42 @@ class Proxy(RunningProxy):
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def connect(self, data=b""):
+        """A socket that has sent these bytes."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        connection.sendall(data)
+        return connection
+
+    def sockets(self):
+        """How many the process has open. Linux only, as is `memory`."""
+        files = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        return sum(file.is_socket() for file in files)
+
+    def memory(self, kind="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"{kind}:")[2].split()[0]) * 1024
+
+    def session(self):
+        """For many requests at once."""
+        headers = {"Authorization": f"Bearer {KEY}"}
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers)
+
     def run(self, *arguments):
         """Another `persist3` command, with this proxy's settings."""
         command = [sys.executable, "-m", "persist3", *map(str, arguments)]
         return subprocess.run(command, env=self.env, capture_output=True, text=True, check=False)
+
+
+def assert_unavailable(response):
+    assert response.status_code == 503
+    assert response.headers["retry-after"]
+    assert REPLY[5:] not in response.text
+
+
+def raw_chat(head=b"", body=b""):
+    """A request's bytes. `head` is header lines; without any, the body's length is given."""
+    head = head or b"Content-Length: %d" % len(body)
+    return b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\n%s\r\n\r\n%s" % (head, body)
 
 
 def chat_body(prompt, user=None, **fields):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import struct
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -79,6 +80,16 @@ class Upstream:
 
     def stop(self):
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+
+    @contextmanager
+    def frozen(self):
+        """Connections are still accepted, by the kernel, and nothing is answered."""
+        thawed = threading.Event()
+        self._loop.call_soon_threadsafe(thawed.wait)
+        try:
+            yield
+        finally:
+            thawed.set()
 
     def reset(self):
         self.script, self.seen = Script(), []
