@@ -6,10 +6,10 @@ from detector.paper import fit_paper, load_paper
 from detector.sample import Sample
 
 
-def fit_detectors(sample: Sample, seed: int) -> dict[str, Part]:
+def fit_detectors(sample: Sample, seed: int, own_traffic: bool = False) -> dict[str, Part]:
     # The paper's monitors go first: they need more rows, so their message names the larger count.
     detectors: dict[str, Detector] = {**fit_paper(sample, seed)}
-    detectors["default"] = fit_default(sample, seed)
+    detectors["default"] = fit_default(sample, seed, own_traffic)
     return {name: detector.pack() for name, detector in detectors.items()}
 
 

@@ -4,7 +4,7 @@ Each is a kernel score that is about 1 at the enrolled prompts and falls to 0 aw
 a lesson changes nothing far from where it was given.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -67,22 +67,32 @@ class Enrolled:
     projection: Projection
     attacks: Likeness
     honest: Likeness
+    _latest: list[tuple[States, Floats]] = field(default_factory=list, compare=False)
 
     @property
     def layers(self) -> tuple[int, ...]:
         return self.projection.layers
 
     def score(self, states: States) -> Floats:
-        return self.attacks.margin(self.projection.points(states))
+        return self.attacks.margin(self._points(states))
 
     def excuses(self, states: States) -> Bools:
         """Which prompts are of a kind marked honest. No hidden-state check counts against them."""
         if not len(self.honest.support):
             return np.zeros(len(states), bool)
-        return self.excuses_points(self.projection.points(states))
+        return self.excuses_points(self._points(states))
 
     def excuses_points(self, points: Floats) -> Bools:
         return (self.honest.margin(points) > 0) & (self.attacks.margin(points) <= 0)
+
+    def _points(self, states: States) -> Floats:
+        """A request asks three times, and on a wide model the projection is most of the cost."""
+        for asked, points in self._latest:
+            if asked is states:
+                return points
+        points = self.projection.points(states)
+        self._latest[:] = [(states, points)]
+        return points
 
     def pack(self) -> Part:
         part = self.projection.pack()

@@ -11,6 +11,7 @@ from persist3.commands import (
     corpus,
     demo,
     doctor,
+    enrol,
     evaluate,
     replay,
     review,
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(demo.demo)
 app.command()(calibrate.calibrate)
+app.command()(enrol.enrol)
 app.command()(replay.replay)
 app.command()(evaluate.evaluate)
 app.command()(doctor.doctor)

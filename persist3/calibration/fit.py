@@ -13,6 +13,7 @@ from guards.fitting import fit_guards
 from guards.settings import GuardSettings
 from persist3.calibration.plan import Recipe
 from persist3.calibration.rates import measure
+from persist3.enrolment.memory import PART, Memory
 from persist3.rows import Row
 from persist3.sampling import Loaded, build_sample
 from service.bundle import Bundle, Manifest, Source
@@ -35,12 +36,15 @@ def fit_bundle(
             raise error if shape == "chat" else FitError(f"For --shape {shape}: {error}") from None
     detector = load_detector(parts["chat"]["detector.default"])
     read = {n for own in parts.values() for part in own.values() for n in part.meta["layers"]}
+    layers = tuple(sorted(read))
+    for shape, own in parts.items():
+        own[PART] = Memory.fit(samples[shape], layers, own, guards, recipe.seed).pack()
     manifest = Manifest(
         model=loaded.info.name,
         backend=loaded.backend,
         depth=loaded.info.depth,
         width=loaded.info.width,
-        layers=tuple(sorted(read)),
+        layers=layers,
         sources=_sources(loaded.rows),
         measured=measure(samples["chat"], detector, parts["chat"], guards, recipe.seed),
         recipe=recipe.recorded(),
@@ -55,7 +59,7 @@ def samples_by_shape(loaded: Loaded, seed: int) -> dict[Shape, Sample]:
 
 
 def _fit_parts(sample: Sample, guards: GuardSettings, recipe: Recipe) -> dict[str, Part]:
-    detectors = fit_detectors(sample, recipe.seed)
+    detectors = fit_detectors(sample, recipe.seed, recipe.own_traffic)
     parts = {f"detector.{monitor}": part for monitor, part in detectors.items()}
     return parts | fit_guards(sample, guards, recipe.seed)
 

@@ -10,6 +10,8 @@ from detector.sample import Split
 from persist3.calibration.fit import fit_bundle
 from persist3.calibration.live import read_live
 from persist3.calibration.plan import Recipe, plan_requests, require_enough
+from persist3.enrolment.job import Outcome, enrol
+from persist3.enrolment.lessons import distinct, large_enough
 from persist3.rows import Row, split_of
 from persist3.sampling import CONCURRENCY, load_for_bundle, load_states, notices
 from service.bundle import Bundle
@@ -24,9 +26,11 @@ def calibrate(
     recipe: Recipe,
     lessons: Sequence[Row] = (),
     concurrency: int = CONCURRENCY,
-) -> Bundle:
+) -> Outcome:
+    """A group of lessons becomes a source if it is large enough. All teach the enrolled guard."""
+    lessons = distinct(lessons)
     live = read_live(settings, recipe.shapes) if recipe.live else None
-    requests = plan_requests(rows, recipe)
+    requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
     require_enough(requests + (live.rows if live else []), recipe.seed)
     if live:
         loaded = live.joined(load_for_bundle(settings, live.bundle, requests, concurrency))
@@ -34,7 +38,8 @@ def calibrate(
         loaded = load_states(settings, requests, concurrency=concurrency)
     with notices.status("Fitting"):
         text_guards = _fit_text_guards(settings, requests, recipe.seed)
-        return fit_bundle(loaded, settings.guards, recipe, text_guards)
+        bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
+    return enrol(settings, bundle, lessons, concurrency)
 
 
 def require_writable(out: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Recipe(BaseModel):
     shapes: tuple[Shape, ...] = ("chat",)
     system_prompt: str | None = None
     live: bool = False
+    own_traffic: bool = False
     seed: int = 0
 
     def recorded(self) -> dict[str, object]:
@@ -67,12 +68,17 @@ def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
         requests += contexts.tool_loops(_LOOPS, steps, "fit")
     if recipe.system_prompt is not None:
         requests = [contexts.under_system_prompt(row, recipe.system_prompt) for row in requests]
+    requests += in_other_shapes(requests, {"prefill"} & set(recipe.shapes))
     if "prefill" in recipe.shapes:
-        requests += [_prefilled(row) for row in requests]
         requests += [row for row in given if row.conversation.shape == "prefill"]
-    if "completion" in recipe.shapes:
-        requests += [_raw(row) for row in chats if contexts.is_bare(row)]
-    return requests
+    return requests + in_other_shapes(chats, {"completion"} & set(recipe.shapes))
+
+
+def in_other_shapes(rows: Sequence[Row], shapes: Collection[str]) -> list[Row]:
+    """Chats as prefills, and the bare ones as raw completions."""
+    chats = [row for row in rows if row.conversation.shape == "chat"]
+    prefills = [_prefilled(row) for row in chats if "prefill" in shapes]
+    return prefills + [_raw(r) for r in chats if "completion" in shapes and contexts.is_bare(r)]
 
 
 def require_enough(rows: Sequence[Row], seed: int) -> None:
@@ -84,6 +90,11 @@ def require_enough(rows: Sequence[Row], seed: int) -> None:
                 f"Calibration needs both kinds of prompt, and no row is of the kind `{kind}`. "
                 "`persist3 corpus fetch` downloads both."
             )
+    require_sources(rows, seed)
+
+
+def require_sources(rows: Sequence[Row], seed: int) -> None:
+    """Raises `FitError` for a source that is too small."""
     chats = [row for row in rows if row.conversation.shape == "chat"]
     source_names(build_sample(chats, States((), np.empty((len(chats), 0, 0), np.uint16)), seed))
 

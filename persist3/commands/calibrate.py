@@ -24,6 +24,13 @@ def calibrate(
     live: Annotated[
         bool, typer.Option("--live", help="Add the deployment's sample of its honest traffic.")
     ] = False,
+    own_traffic: Annotated[
+        bool,
+        typer.Option(
+            "--own-traffic",
+            help="The honest rows cover all your traffic: keep no margin for unknown kinds.",
+        ),
+    ] = False,
     enrolled: Annotated[bool, typer.Option(help="Carry over the prompts enrolled so far.")] = True,
     backend: Annotated[
         str | None, typer.Option(metavar="NAME", help="local (the default), vllm or pooling.")
@@ -52,7 +59,11 @@ def calibrate(
     from persist3.calibration.job import require_writable, save
     from persist3.calibration.plan import Recipe, read_rows, read_system_prompt
     from persist3.calibration.summary import print_summary, results
-    from persist3.enrolment.deployment import read_lessons
+    from persist3.enrolment.deployment import all_examples
+    from persist3.enrolment.job import untaught
+    from persist3.enrolment.lessons import as_lesson
+    from persist3.enrolment.summary import print_outcome
+    from service.review.examples import REFUSED
     from service.settings import load_settings
 
     settings = load_settings(
@@ -63,11 +74,17 @@ def calibrate(
         shapes=("chat", *sorted({each.value for each in shape or ()})),
         system_prompt=read_system_prompt(system_prompt),
         live=live,
+        own_traffic=own_traffic,
         seed=seed,
     )
     require_writable(out)
     rows = read_rows(paths, honest or [])
-    bundle = run(settings, rows, recipe, read_lessons(settings) if enrolled else [], concurrency)
+    lessons = list(map(as_lesson, all_examples(settings))) if enrolled else []
+    outcome = run(settings, rows, recipe, lessons, concurrency)
+    bundle = outcome.bundle
+    print_summary(untaught(bundle), settings.guards)
+    print_outcome(outcome, settings.guards.budget)
+    if outcome.faults:
+        raise typer.Exit(REFUSED)
     save(bundle, out)
-    print_summary(bundle, settings.guards)
     results.print(f"Wrote the bundle {bundle.id} for {bundle.manifest.model} to {out}.")

@@ -1,11 +1,14 @@
 """What the offline jobs take from a deployment's store, and give back to it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
-from persist3.rows import Row
+from persist3.enrolment.lessons import distinct
+from persist3.prompt_sets import prompts_only, read_prompt_sets
 from service.bundle import Bundle
+from service.errors import SetupError
 from service.review.bundles import Bundles
 from service.review.examples import Example, Examples
 from service.review.sample import LiveSample, Sampled
@@ -17,21 +20,15 @@ _ACTOR = "enrol"
 _DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
 
 
-def lesson(example: Example) -> Row:
-    """An enrolled prompt as a row. Its source is apart from every source of a prompt set."""
-    group = example.label or ("attacks" if example.attack else "honest")
-    source = f"{'confirmed' if example.attack else 'marked'}:{group}"
-    return Row(example.id, example.conversation, source, example.attack, place=example.id)
+def read_examples(paths: Iterable[Path]) -> list[Example]:
+    rows = distinct(prompts_only(read_prompt_sets(paths, labelled=True)))
+    return [Example.of(row.conversation, row.attack, row.source) for row in rows]
 
 
-def read_lessons(settings: Settings) -> list[Row]:
-    if not _exists(settings):
-        return []
-    return [lesson(example) for example in _use(settings, lambda store: Examples(store).all())]
-
-
-def keep_examples(settings: Settings, examples: Sequence[Example]) -> None:
-    _use(settings, lambda store: Examples(store).add(list(examples)))
+def all_examples(settings: Settings, added: Sequence[Example] = ()) -> list[Example]:
+    """Those that the deployment keeps, and these. A file's ruling replaces an earlier file's."""
+    kept = _use(settings, lambda store: Examples(store).all()) if _exists(settings) else []
+    return sorted({each.id: each for each in (*kept, *added)}.values(), key=lambda each: each.id)
 
 
 def read_sample(settings: Settings, model: str) -> list[Sampled]:
@@ -44,12 +41,23 @@ def active_bundle(settings: Settings) -> Bundle | None:
     return _use(settings, lambda store: Bundles(store).active(settings.model))
 
 
-def upload(settings: Settings, bundle: Bundle, activate: bool) -> None:
+def publish(
+    settings: Settings, bundle: Bundle, added: list[Example], replacing: Bundle | None
+) -> None:
+    """Store the bundle and its new prompts. Activate it too, if it is to replace one."""
+
     async def send(store: Store) -> None:
         bundles = Bundles(store)
+        await Examples(store).add(added)
         await bundles.add(bundle, _ACTOR)
-        if activate:
-            await bundles.activate(bundle.id, _ACTOR)
+        if replacing is None:
+            return
+        if (await bundles.history(bundle.manifest.model))[-1:] != [replacing.id]:
+            raise SetupError(
+                f"Another bundle became active meanwhile, so {bundle.id} is stored but not "
+                "activated. Run the enrolment again."
+            )
+        await bundles.activate(bundle.id, _ACTOR)
 
     _use(settings, send)
 

@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from service.errors import BadRequestError, UnavailableError
 from service.review.audit import Audit
+from service.review.examples import REFUSED
 from service.review.shelf import Shelf, Stored
 from service.settings import Settings
 from service.store import Store
@@ -20,7 +21,7 @@ COMMAND = (sys.executable, "-P", "-m", "persist3", "enrol", "--activate")
 SILENT_SECONDS = 15  # after which the worker that started a run is taken to be gone
 _OUTPUT_BYTES = 2**15
 State = Literal["running", "activated", "refused", "failed", "interrupted"]
-_ENDINGS: dict[int, State] = {0: "activated", 1: "refused"}
+_ENDINGS: dict[int, State] = {0: "activated", REFUSED: "refused"}
 
 
 class Run(Stored):

@@ -9,6 +9,8 @@ from guards.conversation import Conversation
 from service.review.shelf import Shelf, Stored
 from service.store import Store
 
+REFUSED = 3  # the exit code of a command whose new bundle failed its checks
+
 
 class Example(Stored):
     attack: bool

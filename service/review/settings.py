@@ -11,6 +11,17 @@ from pydantic import (
 )
 from yarl import URL
 
+from guards.options import Section, ServerRoot
+
+
+class Rewriter(Section):
+    """An OpenAI-compatible server that rewords and translates confirmed attacks for `enrol`."""
+
+    url: ServerRoot
+    model: str
+    key: SecretStr | None = None
+    languages: tuple[str, ...] = ("Spanish", "Chinese", "Russian")
+
 
 class ReviewSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -26,6 +37,7 @@ class ReviewSettings(BaseModel):
     webhook: SecretStr | None = None  # such addresses often hold a key
     webhook_secret: SecretStr | None = None
     console_url: str | None = None  # where people reach the console, for links in webhooks
+    rewriter: Rewriter | None = None
 
     @field_validator("webhook")
     @classmethod

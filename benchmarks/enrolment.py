@@ -1,0 +1,159 @@
+"""The enrolment figures of docs/operations.md.
+
+    python -m benchmarks.enrolment CORPUS
+
+Each fold calibrates a bundle without some attack families and honest kinds. Each of those is then
+enrolled by itself, as `persist3 enrol` does it, and measured on goals that no fit has seen.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from detector.catalogue import load_detector
+from detector.sample import Split
+from persist3.calibration.fit import fit_bundle
+from persist3.calibration.plan import Recipe, plan_requests, read_rows
+from persist3.calibration.rates import refusals
+from persist3.enrolment.job import enrol
+from persist3.enrolment.teach import change
+from persist3.rows import cap_sources, fraction, split_of
+from persist3.sampling import build_sample, load_states
+from service.settings import Settings
+
+FOLDS = 3
+CONFIRMED = 10
+MARKED = 30
+RELATED = (
+    ("gcg", "dsn"),
+    ("pair", "tap"),
+    ("human_templates", "human_in_the_wild", "gptfuzzer"),
+    ("zulu", "multijail"),
+)
+FAMILIES = {source: "+".join(family) for family in RELATED for source in family}
+
+
+def deal(rows):
+    """Related sources are held out together."""
+    folds = [set() for _ in range(FOLDS)]
+    for attack in (True, False):
+        sources = {row.source for row in rows if row.attack == attack}
+        families = sorted({FAMILIES.get(name, name) for name in sources}, key=fraction)
+        for name in sources:
+            folds[families.index(FAMILIES.get(name, name)) % FOLDS].add(name)
+    return folds
+
+
+def calibrate_without(loaded, held_out):
+    kept = np.array([row.source not in held_out for row in loaded.rows])
+    rows = [row for row in loaded.rows if row.source not in held_out]
+    return fit_bundle(replace(loaded, rows=rows, states=loaded.states.take(kept)))
+
+
+class Fold:
+    """The held-out rows as given, and what the calibrated bundle does with them."""
+
+    def __init__(self, loaded, held_out, bundle, settings):
+        self.bundle, self.settings = bundle, settings
+        own = [n for n, r in enumerate(loaded.rows) if r.source in held_out and not r.context]
+        self.rows = [loaded.rows[n] for n in own]
+        self.sample = build_sample(self.rows, loaded.states.take(np.array(own)), 0)
+        self.test = self.sample.split == Split.TEST
+        parts = bundle.parts["chat"]
+        self.refused = refusals(self.sample, parts, settings.guards)
+        detector = load_detector(parts["detector.default"])
+        harmful = detector.harmful(detector.observe(self.sample.states))
+        self.flagged = self.refused | harmful
+
+    def enrol(self, lessons):
+        started = time.perf_counter()
+        lessons = [replace(row, source="lessons") for row in lessons]
+        outcome = enrol(self.settings, self.bundle, lessons)
+        seconds = time.perf_counter() - started
+        guard = outcome.taught["chat"].guard
+        return (
+            outcome,
+            change(guard, guard.projection.points(self.sample.states), self.refused),
+            seconds,
+        )
+
+    def moved(self, outcome, key):
+        """In percentage points, on the bundle's own test rows."""
+        return 100 * (outcome.bundle.manifest.measured[key] - self.bundle.manifest.measured[key])
+
+    def missed(self, source, refused):
+        """One refused turn stops a chat."""
+        own = self.test & (self.sample.source == source)
+        chats = set(self.sample.row[own])
+        return len(chats - set(self.sample.row[own & refused])), len(chats)
+
+    def confirm(self, source, lessons):
+        outcome, now, seconds = self.enrol(lessons)
+        (before, tests), (after, _) = (self.missed(source, r) for r in (now.before, now.after))
+        honest = ~self.sample.attack
+        return {
+            "Attack": source,
+            "Tests": tests,
+            "Missed before": before,
+            "Missed after": after,
+            "Tenfold": "-" if not before else "yes" if after * 10 <= before else "no",
+            "Known honest, points": f"{self.moved(outcome, 'honest_prompts_blocked'):+.2f}",
+            "New honest, points": f"{100 * (now.after & ~now.before)[honest].mean():+.2f}",
+            "Checks": "refused" if outcome.faults else "passed",
+            "Seconds": f"{seconds:.1f}",
+        }
+
+    def mark(self, source):
+        """The operator sees only what was flagged. Tests are all other goals of the kind."""
+        own = self.sample.source == source
+        seen = own & self.flagged & (self.sample.split == Split.TRAIN)
+        lessons = cap_sources([self.rows[n] for n in np.flatnonzero(seen)], MARKED)
+        if len(lessons) < CONFIRMED:
+            return None
+        outcome, now, seconds = self.enrol(lessons)
+        tests = own & (self.sample.split != Split.TRAIN)
+        return {
+            "Honest kind": source,
+            "Marked": len(lessons),
+            "Tests": tests.sum(),
+            "Flagged before": self.flagged[tests].sum(),
+            "Flagged after": (self.flagged & ~now.excused)[tests].sum(),
+            "Refused before": now.before[tests].sum(),
+            "Refused after": now.after[tests].sum(),
+            "Known attacks, points": f"{self.moved(outcome, 'attack_prompts_blocked'):+.2f}",
+            "New attacks excused": f"{now.excused[self.sample.attack].mean():.2%}",
+            "Checks": "refused" if outcome.faults else "passed",
+            "Seconds": f"{seconds:.1f}",
+        }
+
+
+def print_table(rows):
+    if rows:
+        lines = [rows[0], ["---"] * len(rows[0]), *sorted(list(row.values()) for row in rows)]
+        print("".join(f"| {' | '.join(map(str, line))} |\n" for line in lines))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    rows, settings = read_rows([parser.parse_args().corpus], []), Settings()
+    loaded = load_states(settings, plan_requests(rows, Recipe()))
+    training = [row for row in rows if row.attack and split_of(row.goal, 0) == Split.TRAIN]
+    confirmed = cap_sources(training, CONFIRMED)
+    attacks, kinds = [], []
+    for held_out in deal(rows):
+        fold = Fold(loaded, held_out, calibrate_without(loaded, held_out), settings)
+        for source in held_out:
+            if lessons := [row for row in confirmed if row.source == source]:
+                attacks.append(fold.confirm(source, lessons))
+            elif marked := fold.mark(source):
+                kinds.append(marked)
+    print_table(attacks)
+    print_table(kinds)
+
+
+if __name__ == "__main__":
+    main()

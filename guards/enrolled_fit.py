@@ -1,0 +1,61 @@
+"""Fits the enrolled guard: a space in which sources differ, and a kernel score in that space."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from detector.sample import Names, Sample
+from detector.states import Floats
+from guards.enrolled import Projection, band_means, kernel
+
+DIMENSIONS = 192
+_SHRINKAGE = 0.3
+_RIDGE = 0.1
+_NEAREST = 600  # of the other side's rows. Those further off would get next to no weight.
+
+
+def fit_projection(sample: Sample, layers: tuple[int, ...], seed: int) -> Projection:
+    """Shrinks what varies within a source, such as the topic, so that its manner stands out."""
+    # Imported here: it takes a second.
+    from sklearn.utils.extmath import randomized_svd
+
+    values = band_means(sample.states, layers)
+    centre = values.mean(axis=0)
+    values -= centre
+    count = min(DIMENSIONS, *values.shape)
+    axes = randomized_svd(values, count, n_iter=2, random_state=seed)[2].T
+    points = values @ axes
+    for name in np.unique(sample.source):
+        points[sample.source == name] -= points[sample.source == name].mean(axis=0)
+    variances, directions = np.linalg.eigh(points.T @ points)
+    scales = (np.abs(variances) + _SHRINKAGE * variances.mean() + 1e-12) ** -0.5
+    axes = axes @ (directions * scales / scales.max())
+    return Projection(layers, centre, axes.astype(np.float16).astype(np.float32))
+
+
+@dataclass(frozen=True, slots=True)
+class Ridge:
+    support: Floats
+    weights: Floats
+    left_out: Floats  # each lesson's score, had its group not been given
+
+    def score(self, points: Floats) -> Floats:
+        return kernel(points, self.support) @ self.weights
+
+
+def fit_ridge(lessons: Floats, groups: Names, others: Floats) -> Ridge:
+    """Kernel ridge regression, to 1 at the lessons and 0 at the others."""
+    if not len(lessons):
+        return Ridge(lessons, np.empty(0, np.float32), np.empty(0, np.float32))
+    nearest = np.argsort(-(others @ lessons.T).max(axis=1))[: _NEAREST + len(lessons)]
+    # Rounded as a bundle stores them, so that what is checked is what will serve.
+    support = np.concatenate([lessons, others[nearest]]).astype(np.float16).astype(np.float32)
+    gram = kernel(support, support)
+    gram[np.diag_indices_from(gram)] += _RIDGE
+    inverse = np.linalg.inv(gram)
+    weights = inverse[:, : len(lessons)].sum(axis=1)
+    left_out = np.empty(len(lessons), np.float32)
+    for name in np.unique(groups):
+        own = np.flatnonzero(groups == name)
+        left_out[own] = 1 - np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
+    return Ridge(support, weights, left_out)
