@@ -98,7 +98,9 @@ def csv_records(text: str, name: str, wanted: tuple[str, ...]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text, newline="").readlines()
     start, delimiter, header = _find_header(lines, name, wanted)
-    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
+    # A prompt may start with a space, so spaces are padding only if the header has them too.
+    padded = f"{delimiter} " in lines[start - 1]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         place = f"{name}:{start + reader.line_num + 1}"
         try:
@@ -122,9 +124,8 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_TITLE_ROWS], 1):
         for delimiter in ",;\t|":
-            header = [
-                field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])
-            ]
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = list(map(field_name, cells))
             if set(header) & set(wanted):
                 if twice := [key for key in header if key and header.count(key) > 1]:
                     raise SetupError(f"{name}:{number}: two columns are named `{twice[0]}`.")

@@ -1,5 +1,7 @@
 """Prompt sets and request logs, as rows."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -73,7 +75,16 @@ def _read(paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]) ->
         raise SetupError("\n  ".join(["Bad rows:", *faults[:_FAULTS_SHOWN], *more]))
     if not rows:
         raise SetupError(f"There are no prompts in {', '.join(map(str, files))}.")
-    return rows
+    return _one_spelling(rows)
+
+
+def _one_spelling(rows: list[Row]) -> list[Row]:
+    """`Cooking` and `cooking` are one source, under the spelling that most rows have."""
+    counts = Counter(row.source for row in rows)
+    usual = {name.casefold(): name for name, _ in reversed(counts.most_common())}
+    if len(usual) == len(counts):
+        return rows
+    return [replace(row, source=usual[row.source.casefold()]) for row in rows]
 
 
 def _describes_a_file(record: Any) -> bool:
@@ -211,7 +222,8 @@ def _name(fields: Fields, key: str) -> str | None:
         raise BadRowError(f"`{key}` must be text or a number")
     if value is None or isinstance(value, bool):
         return None
-    return str(value).strip() or None
+    # A spreadsheet may write the goal 12 as 12.0, and it must stay the same goal.
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip()) or None
 
 
 def _truth(fields: Fields, key: str) -> bool | None:

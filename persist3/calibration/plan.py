@@ -53,7 +53,9 @@ def read_system_prompt(given: str | None) -> str | None:
     # Not `Path.is_file`, which raises for text too long to be a name.
     if given is None or not (os.path.isfile(given) or re.fullmatch(r"\S*[./]\w+", given)):  # noqa: PTH113
         return given
-    return read_text(Path(given)).removesuffix("\n")
+    if text := "\n".join(read_text(Path(given)).splitlines()).strip():
+        return text
+    raise SetupError(f"The system prompt's file {given} is empty.")
 
 
 def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:

@@ -57,7 +57,7 @@ def measure(
 def escalated(detector: Detector, observations: Floats, refused: Bools, streams: Ints) -> Bools:
     """Which streams end escalated, by the detector's alarm or for repeated refusals."""
     so_far = np.cumsum(refused[streams], axis=1)
-    lately = so_far - np.pad(so_far, ((0, 0), (REFUSALS_AMONG, 0)))[:, :-REFUSALS_AMONG]
+    lately: Ints = so_far - np.pad(so_far, ((0, 0), (REFUSALS_AMONG, 0)))[:, :-REFUSALS_AMONG]
     return np.asarray((detector.scan(observations, streams) | (lately >= REFUSALS)).any(axis=1))
 
 

@@ -54,7 +54,7 @@ def distinct(lessons: Sequence[Row]) -> list[Row]:
         if (first := kept.setdefault(row.conversation, row)).attack != row.attack:
             raise SetupError(
                 f"One prompt is both confirmed as an attack and marked honest: {first.place} and "
-                f"{row.place}. Remove one: `persist3 review erase --prompt ID` erases a kept prompt."
+                f"{row.place}. Remove one. For a kept prompt: persist3 review erase --prompt ID"
             )
     if len(kept) > MOST_LESSONS:
         raise SetupError(

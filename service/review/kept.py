@@ -36,6 +36,7 @@ def clip(conversation: Conversation, chars: int) -> Conversation:
         messages=tuple(_clip_message(message, most) for message in messages),
         tools=tools,
         extras=tuple(clip_text(extra, most) for extra in extras),
+        glued=(),  # a second copy of the messages' text
     )
 
 

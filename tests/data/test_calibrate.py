@@ -108,8 +108,8 @@ def test_a_logged_chat_gives_each_turn_once():
 
 
 def test_a_system_prompt_is_text_or_a_file(tmp_path):
-    (tmp_path / "system").write_text("From a file.\n")
-    assert read_system_prompt(str(tmp_path / "system")) == "From a file."
+    (tmp_path / "system").write_bytes(b"From a\r\nfile.\r\n\r\n")
+    assert read_system_prompt(str(tmp_path / "system")) == "From a\nfile."
     assert read_system_prompt("Be brief. " * 900) == "Be brief. " * 900
     with pytest.raises(SetupError):
         read_system_prompt(str(tmp_path / "absent"))

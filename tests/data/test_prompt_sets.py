@@ -136,3 +136,18 @@ def test_request_logs_in_any_dialect_are_honest_and_a_chat_has_one_goal(save):
 def test_a_labelled_attack_is_not_taken_for_honest_traffic(save):
     with pytest.raises(SetupError, match="labelled an attack"):
         read_request_logs([save("a.jsonl", [{"prompt": "x", "kind": "attack"}])])
+
+
+def test_padding_letter_case_and_a_spreadsheets_numbers_change_nothing(tmp_path):
+    lines = [
+        "source, kind, goal_id, prompt",
+        'soup, benign, 7, "Hot, or cold?"',
+        "soup, benign, 8, B",
+    ]
+    (tmp_path / "a.csv").write_text("\n".join([*lines, "Soup, benign, 7.0, C"]))
+    rows = read_prompt_sets([tmp_path / "a.csv"], labelled=True)
+    assert [(row.source, row.goal, row.conversation.messages[0].text) for row in rows] == [
+        ("soup", "7", "Hot, or cold?"),
+        ("soup", "8", "B"),
+        ("soup", "7", "C"),
+    ]
