@@ -14,7 +14,7 @@ from service.dialects import prompt
 from service.dialects.base import Call
 from service.errors import SetupError, UnavailableError
 from service.settings import Settings
-from service.upstream import NETWORK_ERRORS, HttpReply, Upstream, passed_on, unreachable
+from service.upstream import HttpReply, Upstream, passed_on
 
 _NO_ADDON = (
     "The server at {} runs without the persist3 add-on. Install it there, and start vLLM with "
@@ -40,10 +40,7 @@ class _FramedReply(HttpReply):
 
     async def head(self) -> tuple[int, Headers]:
         if self._head is None:
-            try:
-                status, headers = await frames.read_head(self.response.content)
-            except NETWORK_ERRORS as error:
-                raise unreachable(error) from None
+            status, headers = await frames.read_head(self.response)
             self._head = status, passed_on(headers)
         return self._head
 
@@ -58,8 +55,9 @@ class VllmBackend:
         self._server = Upstream(settings.upstream, settings)
         self._secret = {"x-persist3-secret": settings.worker_secret.get_secret_value().strip()}
         self._deadline = settings.deadlines.states
-        self._covered = {prompt.IMAGE, prompt.AUDIO, prompt.VIDEO, prompt.STORED}
-        self._covered |= vllm_api.text_in_disguise(settings)
+        self._covered = {prompt.IMAGE, prompt.AUDIO, prompt.VIDEO}
+        # vLLM can store a response before a text guard has refused its prompt.
+        self._covered |= vllm_api.text_in_disguise(settings, prompt.STORED)
 
     def reads(self, unread: str) -> bool:
         return unread in self._covered
@@ -118,17 +116,15 @@ class VllmBackend:
         reply = await self._server.send(path, body, headers, asking)
         response = reply.response
         try:
-            if response.headers.get("content-type") == frames.MEDIA_TYPE:
-                states = await frames.read_states(response.content, layers, prompts)
+            if response.header(b"content-type") == frames.MEDIA_TYPE:
+                states = await frames.read_states(response, layers, prompts)
                 return Exchange(states, _FramedReply(response))
-            if fault := response.headers.get("x-persist3-error"):
+            if fault := response.header(b"x-persist3-error"):
                 why = _ADDON_FAULTS.get(fault, "The add-on got no states. vLLM's log says why.")
                 raise UnavailableError("states", why)
             if response.status < 400:
                 raise UnavailableError("states", _NO_ADDON.format(self._server.root))
             return Exchange(None, reply)
-        except BaseException as error:
+        except BaseException:
             reply.close()
-            if isinstance(error, NETWORK_ERRORS):
-                raise unreachable(error) from None
             raise

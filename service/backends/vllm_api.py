@@ -93,8 +93,8 @@ async def states_deadline(seconds: float) -> AsyncIterator[None]:
         raise UnavailableError("states", f"No hidden states came in {seconds:g} s.") from None
 
 
-def text_in_disguise(settings: Settings) -> frozenset[str]:
+def text_in_disguise(settings: Settings, *others: str) -> frozenset[str]:
     """Input that the states cover, but that would carry text past a text guard if one is on."""
     if settings.guards.classifier.enabled or settings.guards.judge.enabled:
         return frozenset()
-    return frozenset((prompt.TOKEN_IDS, prompt.FILE))
+    return frozenset((prompt.TOKEN_IDS, prompt.FILE, *others))
