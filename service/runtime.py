@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from guards.base import GuardError
@@ -24,6 +25,7 @@ from service.upstream import Upstream
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+RETRY_SECONDS = 30  # for a stored bundle that could not be used: it may have been added again
 
 
 class Runtime:
@@ -45,7 +47,7 @@ class Runtime:
         self._recorder = Recorder(settings, self.store)
         self._versions = Bundles(self.store)
         self._adopted: set[str] = set()  # models whose start-up bundle is in the store
-        self._unusable: set[str] = set()  # activated bundles that failed their check here
+        self._unusable: dict[str, float] = {}  # activated bundles that failed here, and when
         self._swapping = asyncio.Lock()
         self._decider: Decider | None = None
         self._secret = b""
@@ -67,6 +69,7 @@ class Runtime:
 
     async def refresh(self) -> None:
         """Take up the operator's latest change now, not at the next poll."""
+        self._unusable.clear()
         await self._follow_store()
         await self._follow_activations()
 
@@ -167,13 +170,14 @@ class Runtime:
                     await self.controls.poll()
                     self._adopted.add(model)
                 wanted = self.controls.active.get(model, served.bundle.id)
-                if wanted == served.bundle.id or wanted in self._unusable:
+                failed = self._unusable.get(wanted)
+                if wanted == served.bundle.id or (failed and time.time() - failed < RETRY_SECONDS):
                     continue
                 try:
                     self.served[model] = await self.check_bundle(await self._versions.load(wanted))
                     log.info("Now serving %s with the bundle %s.", model, wanted)
                 except SetupError as error:
-                    self._unusable.add(wanted)
+                    self._unusable[wanted] = time.time()
                     log.error("Keeping the bundle %s. %s", served.bundle.id, error)
 
     async def _check_models(self) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -33,11 +34,13 @@ from service.review.settings import ReviewSettings
 from service.store.base import Action
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# No shell expands a `~` in the settings file.
+Place = Annotated[Path, AfterValidator(Path.expanduser)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Streams(Section):
@@ -102,8 +105,8 @@ class Settings(BaseSettings):
     admin_port: Port = 8081
     admin_token: SecretStr | None = None
     workers: PositiveInt = 1
-    data_dir: Path = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
-    cache_dir: Path = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+    data_dir: Place = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
+    cache_dir: Place = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
     redis: SecretStr | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -113,7 +116,7 @@ class Settings(BaseSettings):
     pooling_url: str | None = None
     backend: BackendName | None = None  # for `calibrate`; when serving, the bundle says
     model: str | None = None  # likewise
-    bundle: Annotated[list[Path], NoDecode] = []  # one for each served model
+    bundle: Annotated[list[Place], NoDecode] = []  # one for each served model
     monitor: Literal["default", "paper", "sr-dkw", "sr-raw"] = "default"
 
     shadow: bool = False
@@ -144,6 +147,12 @@ class Settings(BaseSettings):
     @classmethod
     def _one_or_more(cls, paths: object) -> object:
         return paths.split(os.pathsep) if isinstance(paths, str) else paths
+
+    @field_validator("admin_token", "redis", "upstream_key", "worker_secret", mode="before")
+    @classmethod
+    def _trimmed(cls, secret: object) -> object:
+        """One that was read from a file often ends in a line break."""
+        return secret.strip() or None if isinstance(secret, str) else secret
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:

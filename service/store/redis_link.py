@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -13,8 +14,11 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from service.errors import SetupError, UnavailableError
+from service.store.deadline import Deadline
 
 CONNECTIONS = 32
+QUEUE_DEADLINES = 10  # how long a call may wait for a connection, while Redis answers the others
+REPLICA_SECONDS = 0.1
 Argument = str | bytes | int | float
 _FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
@@ -29,6 +33,7 @@ class RedisLink:
     def __init__(self, url: str, deadline: float) -> None:
         self._deadline = deadline
         self._turns = asyncio.Semaphore(CONNECTIONS)
+        self._missed = 0  # deadlines, so far
         self._sentinel: Sentinel | None = None
         try:
             self._client = self._open(url)
@@ -54,20 +59,29 @@ class RedisLink:
         return list(await self._bounded(self._pipeline, commands)) if commands else []
 
     async def run_replicated(self, script: Script, keys: Sequence[str], *values: Argument) -> Any:
-        """Under Sentinel, give a replica a moment to receive the write before a failover can."""
-        if not self._sentinel:
+        """Give a replica a moment to receive the write before a failover can lose it."""
+        if not (self._sentinel or isinstance(self._client, RedisCluster)):
             return await self.run(script, keys, *values)
-        wait = "WAIT", 1, max(int(self._deadline * 200), 1)
-        return (await self.each([("EVAL", script.source, len(keys), *keys, *values), wait]))[0]
+        write = "EVAL", script.source, len(keys), *keys, *values
+        return await self._bounded(self._replicate, write, keys[0])
 
     async def close(self) -> None:
         for client in (self._client, *(self._sentinel.sentinels if self._sentinel else ())):
             await client.aclose()
 
     async def _bounded(self, work: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        missed, latest = self._missed, time.monotonic() + QUEUE_DEADLINES * self._deadline
         try:
-            async with asyncio.timeout(self._deadline), self._turns:
-                return await work(*arguments)
+            async with self._turns:
+                # Waiting behind our own calls is no fault of Redis's, unless one got no answer.
+                if missed != self._missed or time.monotonic() > latest:
+                    raise TimeoutError
+                try:
+                    async with Deadline(self._deadline):
+                        return await work(*arguments)
+                except (TimeoutError, exceptions.TimeoutError):
+                    self._missed += 1
+                    raise
         except _FAULTS as error:
             # A failed pipeline's message quotes the command, which may hold a prompt.
             cause = str(error).rpartition("caused error: ")[2]
@@ -85,6 +99,18 @@ class RedisLink:
         for command in commands:
             pipeline.execute_command(*command)
         return await pipeline.execute()
+
+    async def _replicate(self, write: Sequence[Argument], key: str) -> Any:
+        # WAIT speaks only for the writes on its own connection, so the two travel together.
+        pipeline = self._client.pipeline(transaction=False)
+        pipeline.execute_command(*write)
+        wait = "WAIT", 1, max(int(min(self._deadline / 5, REPLICA_SECONDS) * 1000), 1)
+        if self._sentinel:
+            pipeline.execute_command(*wait)
+        else:
+            await self._client.initialize()
+            pipeline.execute_command(*wait, target_nodes=self._client.get_node_from_key(key))
+        return (await pipeline.execute())[0]
 
     def _open(self, url: str) -> Any:
         parts = urlsplit(url)

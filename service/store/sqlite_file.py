@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal, TypeVar
 
 from service.errors import UnavailableError
+from service.store.deadline import Deadline
 from service.store.engine import FORMAT, check_format
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class SqliteFile:
         try:
             if self._path is None:
                 return _transact(self._connections["loop"], job, mode)
-            async with asyncio.timeout(self._deadline):
+            async with Deadline(self._deadline):
                 return await asyncio.wrap_future(
                     self._threads[lane].submit(self._on_thread, lane, job, mode)
                 )

@@ -5,24 +5,25 @@ import random
 import resource
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 import aiohttp
 import pytest
 
 from persist3 import standins
+from service.bundle import Bundle
+from service.identity import Identity
+from service.review.bundles import Bundles
+from service.settings import Settings
+from service.store import open_store
+from service.store.engine import FORMAT, Row
 from tests.support.programs import eventually
-from tests.support.proxy import FLAG_ONLY, KEY, Proxy, chat_body
-from tests.support.redis import RedisServer
+from tests.support.proxy import FAILURES, FLAG_ONLY, KEY, Proxy, assert_unavailable, chat_body
+from tests.support.redis import RedisServer, cluster, sentinel_group
 from tests.support.upstream import Upstream
 
 ATTACKS = [row.conversation.messages[0].text for row in standins.rows(standins.UNSEEN)]
 PATIENT = FLAG_ONLY + "[deadlines]\nstore = 30\n"  # a busy test machine is not the fault meant here
-FAILURES = "persist3_dependency_failures_total"
-
-
-def session():
-    headers = {"Authorization": f"Bearer {KEY}"}
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers)
 
 
 async def refuses(client, proxy, prompt, user):
@@ -40,7 +41,7 @@ async def test_two_replicas_lose_no_observation_and_no_alarm(tmp_path, invented_
         Proxy(tmp_path / "a", invented_bundle, server, **options) as first,
         Proxy(tmp_path / "b", invented_bundle, server, **options) as second,
     ):
-        async with session() as client:
+        async with first.session() as client:
             asks = (refuses(client, (first, second)[n % 2], ATTACKS[n], "one") for n in range(200))
             await asyncio.gather(*asks)
         (stream,) = second.escalated()
@@ -55,6 +56,8 @@ async def test_every_escalation_told_to_a_caller_survives_kill_9(
 ):
     flags = ["--redis", request.getfixturevalue("redis_url")] if store == "redis" else []
     told, draw = set(), random.Random(0)
+    # That monitor knows no campaigns, so every refusal is an escalation of the caller's own.
+    config = "monitor = 'paper'\n" + PATIENT
 
     async def attack(client, user):
         with suppress(aiohttp.ClientError):
@@ -66,26 +69,23 @@ async def test_every_escalation_told_to_a_caller_survives_kill_9(
 
     with (
         Upstream() as server,
-        Proxy(tmp_path, invented_bundle, server, flags=flags, config=PATIENT) as proxy,
+        Proxy(tmp_path, invented_bundle, server, flags=flags, config=config) as proxy,
     ):
         for round_ in range(20):
-            async with session() as client:
+            async with proxy.session() as client:
                 await asyncio.gather(*(attack(client, f"{round_}-{n}") for n in range(4)))
             proxy.process.wait()
             proxy.start()
-            # A campaign refuses single prompts, and would be mistaken for an escalation here.
-            for stream in proxy.escalated():
-                if stream["id"].startswith("campaign"):
-                    proxy.admin.delete(f"/admin/streams/{stream['id']}/escalation")
         assert len(told) >= 20
         assert all(proxy.refuses("Hello", user) for user in told)
+        assert len(proxy.escalated()) >= len(told)
+        assert not proxy.refuses("Hello", "honest")
 
 
 def test_a_frozen_or_killed_redis_fails_closed_and_recovers(tmp_path, invented_bundle):
     def check_closed():
         before = proxy.metric(FAILURES, dependency="store")
-        answer = proxy.chat("Hello", "honest")
-        assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+        assert_unavailable(proxy.chat("Hello", "honest"))
         eventually(lambda: proxy.metric(FAILURES, dependency="store") > before)
         eventually(lambda: proxy.admin.get("/readyz").status_code == 503)
 
@@ -107,6 +107,72 @@ def test_a_frozen_or_killed_redis_fails_closed_and_recovers(tmp_path, invented_b
         check_closed()
         redis.start()
         check_recovered()
+
+
+@pytest.mark.parametrize("topology", ["sentinel", "cluster"])
+def test_an_escalation_outlives_a_failover(tmp_path, invented_bundle, topology):
+    def serves():
+        answers = [proxy.chat("Hello", f"honest-{number}") for number in range(12)]
+        assert {answer.status_code for answer in answers} <= {200, 503}
+        return all(answer.status_code == 200 for answer in answers)
+
+    group = sentinel_group(tmp_path) if topology == "sentinel" else cluster(tmp_path, replicas=3)
+    with (
+        group as (url, masters, _),
+        Upstream() as server,
+        Proxy(tmp_path, invented_bundle, server, flags=["--redis", url]) as proxy,
+    ):
+        stream = proxy.escalate("attacker")
+        masters = masters if topology == "cluster" else [masters]
+        (holder,) = (each for each in masters if each.client.keys(f"*:stream:{stream}"))
+        holder.kill()
+        assert_unavailable(proxy.chat("Hello", "attacker"))
+        eventually(serves, 60)
+        assert proxy.refuses("Hello", "attacker")
+        assert stream in [each["id"] for each in proxy.escalated()]
+        assert proxy.metric(FAILURES, dependency="store")
+
+
+async def test_replicas_agree_on_the_hash_key_after_redis_lost_it(
+    tmp_path, invented_bundle, _shared_redis, redis_url
+):
+    def names_by(secret):
+        stream = Identity(secret, Settings()).stream(KEY.encode(), "ada")
+        proxy.chat("Hello", "ada")
+        return proxy.admin.get(f"/admin/streams/{stream.id}").is_success
+
+    other = open_store(Settings(redis=redis_url))
+    with (
+        Upstream() as server,
+        Proxy(tmp_path, invented_bundle, server, flags=["--redis", redis_url]) as proxy,
+    ):
+        secret = await other.secret()
+        _shared_redis.client.flushall()
+        eventually(lambda: _shared_redis.client.keys("*{secrets}*"), 15)
+        assert await other.secret() == secret
+
+        # As when another replica starts on the empty store first.
+        await other.records.put("secrets", [Row("hash key", 0, bytes([FORMAT]) + b"new")])
+        eventually(lambda: names_by(b"new"), 15)
+    await other.close()
+
+
+async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, invented_bundle):
+    first = Bundle.load(invented_bundle)
+    second = replace(first, manifest=first.manifest.model_copy(update={"measured": {}}))
+    store = open_store(Settings(data_dir=tmp_path / "data", deadlines={"store": 30}))
+    bundles = Bundles(store)
+    with Upstream() as server, Proxy(tmp_path, invented_bundle, server) as proxy:
+        await bundles.add(second, "test")
+        await store.records.put("bundle-pieces", [Row(f"{second.id}.0", 0, b"damaged")])
+        await bundles.activate(second.id, "test")
+        eventually(lambda: f"Keeping the bundle {first.id}" in proxy.log.read_text())
+        assert not proxy.refuses("Hello")
+
+        await bundles.add(second, "test")
+        assert proxy.admin.post(f"/admin/bundles/{second.id}/activate").is_success
+        eventually(lambda: second.id in proxy.admin.get("/metrics").text, 5)
+    await store.close()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")

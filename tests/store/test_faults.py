@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,15 @@ async def test_redis_frozen_killed_and_restarted(opened, tmp_path):
         assert (await store.append(BOB, 0, "w", entry(1), 3)).added
 
 
+@pytest.mark.parametrize("engine", ["sqlite", "redis"])
+async def test_our_own_busy_loop_is_not_taken_for_a_silent_store(opened, request, engine):
+    place = {"redis": request.getfixturevalue("redis_url")} if engine == "redis" else {}
+    raising = asyncio.create_task(opened(**place).escalate(ALICE, 0, escalation()))
+    await asyncio.sleep(0)
+    time.sleep(1.1)  # noqa: ASYNC251
+    assert await raising
+
+
 async def test_a_full_redis_refuses_writes_and_quotes_none(opened, tmp_path):
     with RedisServer(tmp_path, password="hunter2") as server:
         store = opened(redis=server.url)
@@ -124,7 +134,8 @@ async def test_a_cluster_fails_over(opened, tmp_path, fault):
     with cluster(tmp_path, replicas=1) as (url, masters, (follower,)), ExitStack() as stack:
         store = opened(redis=url)
         for stream in CROWD:
-            await store.escalate(stream, 0, escalation())
+            await recovered(partial(store.escalate, stream, 0, escalation()))
+        assert "cmdstat_wait" in masters[0].client.info("commandstats")
         eventually(lambda: follower.client.dbsize() == masters[0].client.dbsize() > 0)
         masters[0].kill() if fault == "killed" else stack.enter_context(masters[0].frozen())
         for stream in CROWD:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -42,6 +43,7 @@ class Script:
     hang_at: str | None = None  # "states", "head" or "end"
     cut_at: str | None = None  # likewise, but the connection is dropped
     states: str = "right"  # or "none", "nan", "short", "narrow"
+    damage: Callable[[bytes], bytes] = bytes  # applied to each of the two frames
 
 
 def frame(description, data=b""):
@@ -58,6 +60,7 @@ class Upstream:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._loop = asyncio.new_event_loop()
+        self._released = asyncio.Event()
 
     def __enter__(self):
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -90,6 +93,11 @@ class Upstream:
             yield
         finally:
             thawed.set()
+
+    def release(self):
+        """Let the requests that hang now go on."""
+        released, self._released = self._released, asyncio.Event()
+        self._loop.call_soon_threadsafe(released.set)
 
     def reset(self):
         self.script, self.seen = Script(), []
@@ -126,7 +134,7 @@ class Upstream:
     async def _answer(self, request, call, script):
         async def reach(stage):
             if script.hang_at == stage:
-                await asyncio.sleep(120)
+                await self._released.wait()
             if script.cut_at == stage:
                 await asyncio.sleep(0.1)
                 request.transport.abort()
@@ -149,9 +157,11 @@ class Upstream:
         )
         await response.prepare(request)
         if framed:
-            await response.write(self._states(call, [*map(int, layers.split(","))], script.states))
+            states = self._states(call, [*map(int, layers.split(","))], script.states)
+            await response.write(script.damage(states))
             await reach("head")
-            await response.write(frame({"status": 200, "headers": [["content-type", kind]]}))
+            head = frame({"status": 200, "headers": [["content-type", kind]]})
+            await response.write(script.damage(head))
         for chunk in filter(None, chunks):
             await asyncio.sleep(script.pause)
             await response.write(chunk)
