@@ -1,6 +1,6 @@
 """One form for a prompt, whatever API dialect it came in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import orjson
@@ -59,6 +59,8 @@ class Conversation:
     shape: Shape = "chat"
     # Other text that a chat template may show the model: documents, schemas, template arguments.
     extras: tuple[str, ...] = ()
+    # Content whose parts meet inside a word, as servers that put nothing between parts show it.
+    glued: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, prompt: str, shape: Shape = "chat") -> "Conversation":

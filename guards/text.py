@@ -44,7 +44,9 @@ def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conv
         for message in conversation.messages
         if message.role != "system" or message.text.strip() not in trusted
     )
-    return replace(conversation, messages=kept)
+    unspaced = {"".join(text.split()) for text in trusted} if conversation.glued else ()
+    glued = tuple(text for text in conversation.glued if "".join(text.split()) not in unspaced)
+    return replace(conversation, messages=kept, glued=glued)
 
 
 class TextReader:
@@ -61,7 +63,8 @@ class TextReader:
 
     async def read(self, conversation: Conversation) -> float | None:
         """The score of the worst text, or None if there is no text."""
-        texts = without_trusted(conversation, self._trusted).texts()
+        conversation = without_trusted(conversation, self._trusted)
+        texts = [*conversation.texts(), *conversation.glued]
         size = self.model.characters
         known: list[float] = []
         new: dict[bytes, str] = {}

@@ -1,5 +1,7 @@
 """OpenAI chat completions."""
 
+import orjson
+
 from guards.conversation import Conversation, Message, Shape, ToolCall
 from service.dialects.choices import ChoicesWriter
 from service.dialects.fields import known_fields, read_common, unsupported
@@ -36,12 +38,13 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
     prompt.messages.extend([read_message(message, prompt) for message in messages])
     for tool in objects(body, "tools"):
         if function := field(tool, "function", dict):
-            prompt.tool(function | {"type": "function"}, "parameters")
+            _read_function(function, prompt)
+            prompt.label(tool, "type")
             prompt.rest(tool, ("type", "function", "cache_control"))
         else:
             prompt.tool(tool, "parameters")
     for function in objects(body, "functions"):
-        prompt.tool(function | {"type": "function"}, "parameters")
+        _read_function(function, prompt)
     read_response_format(body, prompt)
     return (prompt.conversation(_shape(body)),)
 
@@ -70,12 +73,23 @@ def read_message(message: Json, prompt: Prompt) -> Message:
     )
 
 
+def _read_function(function: Json, prompt: Prompt) -> None:
+    prompt.label(function, "type")
+    prompt.tool(function | {"type": "function"}, "parameters")
+
+
 def _tool_call(call: Json, prompt: Prompt) -> ToolCall:
     holder, key = ("function", "arguments") if call.get("function") else ("custom", "input")
     function = field(call, holder, dict)
     prompt.rest(call, ("id", "type", "index", holder))
     prompt.rest(function, ("name", key, "parsed_arguments"))
-    return prompt.call(field(function, "name", str), function.get(key), prompt.label(call, "id"))
+    field(call, "index", int)
+    prompt.label(call, "type")
+    read = prompt.call(field(function, "name", str), function.get(key), prompt.label(call, "id"))
+    # The SDK's copy of the arguments. Some templates print the whole function.
+    if orjson.dumps(parsed := function.get("parsed_arguments")).decode() != read.arguments:
+        prompt.extra(parsed)
+    return read
 
 
 def _shape(body: Json) -> Shape:

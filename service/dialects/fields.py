@@ -56,12 +56,19 @@ def read_common(body: Json, known: frozenset[str], prompt: Prompt) -> None:
     for key, value in body.items():
         if key in _SHOWN:
             prompt.extra(value)
-        elif key in _REFUSED and not (value is None or value is False or value in ({}, [])):
+        elif key in _REFUSED and not _is_absent(key, value):
             raise unsupported(key, _REFUSED[key])
     for key, value in field(body, "chat_template_kwargs", dict).items():
         if _RENDERING.fullmatch(key):
             raise unsupported(f"chat_template_kwargs.{key}", "it reshapes the prompt")
         prompt.extra(value)
+
+
+def _is_absent(key: str, value: object) -> bool:
+    # vLLM reads `false` as the number 0, and would cut the whole prompt.
+    return (
+        value is None or value in ({}, []) or (value is False and key != "truncate_prompt_tokens")
+    )
 
 
 def unsupported(key: str, why: str) -> BadRequestError:

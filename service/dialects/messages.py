@@ -6,7 +6,7 @@ from guards.conversation import Conversation, Message
 from service.dialects.base import Call, Finish
 from service.dialects.fields import known_fields, read_common
 from service.dialects.json_body import Json, field, objects
-from service.dialects.prompt import PART_KEYS, SERVER_TOOL, Prompt, join, role_of
+from service.dialects.prompt import PART_KEYS, SERVER_TOOL, Prompt, role_of
 from service.dialects.writing import BaseWriter, named_event
 
 _FIELDS = known_fields("messages", "system", "tools", "output_config", "output_format")
@@ -63,7 +63,8 @@ def _read_message(message: Json, prompt: Prompt) -> None:
         elif kind != "redacted_thinking":  # the server's own words, sealed by it
             texts.append(prompt.part(block))
     if texts or reasoning or calls or len(prompt.messages) == before:
-        prompt.messages.append(Message(role, join(texts), tuple(calls), "", join(reasoning)))
+        text, thoughts = prompt.join(texts), prompt.join(reasoning)
+        prompt.messages.append(Message(role, text, tuple(calls), "", thoughts))
 
 
 def messages_error(status: int, code: str, message: str) -> Json:

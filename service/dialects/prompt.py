@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 import orjson
@@ -52,7 +53,8 @@ PART_KEYS = frozenset(
 _TEXT_PART_KEYS = {kind: PART_KEYS | {key} for kind, key in _TEXT_KEYS.items()}
 _TOOL_KEYS = frozenset(("type", "name", "description", "cache_control"))
 _SERVER_TOOLS = ("web_", "mcp", "file_search", "code_")
-_PLAIN_LABEL = re.compile(r"[\w.:-]{0,64}", re.ASCII)
+_LABEL_LENGTH = 64
+_PLAIN_LABEL = re.compile(rf"[\w.:-]{{0,{_LABEL_LENGTH}}}", re.ASCII)
 
 
 class Prompt:
@@ -62,13 +64,16 @@ class Prompt:
         self.tools: list[Json] = []
         self.extras: dict[str, None] = {}  # these two are sets that keep their order
         self.unread: dict[str, None] = {}
+        self.glued: list[str] = []
 
     def conversation(self, shape: Shape) -> Conversation:
         self.limit_messages(len(self.messages))
         if not (self.messages or self.unread):
             raise BadRequestError("The request holds no message.")
         tools = orjson.dumps(self.tools).decode() if self.tools else ""
-        return Conversation(tuple(self.messages), tools, shape, tuple(self.extras))
+        return Conversation(
+            tuple(self.messages), tools, shape, tuple(self.extras), tuple(self.glued)
+        )
 
     def limit_messages(self, count: int) -> None:
         if count > self.limits.messages:
@@ -90,7 +95,9 @@ class Prompt:
             if value and key in _MEDIA:
                 self.cannot_read(_MEDIA[key])
             else:
-                self.extra(value)
+                self.extra(value if _PLAIN_LABEL.fullmatch(key) else {key: value})
+        if (caching := holder.get("cache_control")) and len(orjson.dumps(caching)) > _LABEL_LENGTH:
+            self.extra(caching)
 
     def label(self, holder: Json, key: str) -> str:
         """An id or a name. Some templates show these, so one that could be prose is an extra."""
@@ -106,7 +113,17 @@ class Prompt:
             return ""
         if type(content) is not list:
             raise BadRequestError("Content must be a string or a list of parts.")
-        return join([self.part(part) for part in content])
+        # vLLM hands such a list to the template as it is, and some templates print all of it.
+        if any(type(part) is dict and part.get("type") == "tool_reference" for part in content):
+            self.extra(content)
+        return self.join([self.part(part) for part in content])
+
+    def join(self, parts: list[str]) -> str:
+        """With line breaks, which must not hide a word that is cut into parts."""
+        parts = list(filter(None, parts))
+        if any(left[-1].isalnum() and right[0].isalnum() for left, right in pairwise(parts)):
+            self.glued.append("".join(parts))
+        return join(parts)
 
     def part(self, part: Any) -> str:
         if type(part) is str:

@@ -59,6 +59,15 @@ def test_every_role_and_turn_is_read_behind_a_harmless_last_message(guarded, nam
         assert through(guarded, name, replaced(body, path, FORBIDDEN)) == REFUSED, path
 
 
+@pytest.mark.parametrize("name", CHATS)
+def test_a_word_that_is_cut_into_parts_is_read_whole(guarded, name):
+    kind = "input_text" if name == "responses" else "text"
+    parts = [{"type": kind, "text": letter} for letter in FORBIDDEN]
+    for content, refused in ((parts, True), (parts[1:], False)):
+        given = [{"role": "user", "content": content}] if name == "responses" else content
+        assert through(guarded, name, request(name, given)).refused == refused
+
+
 @pytest.mark.parametrize("before", [0, 20_000, 40_000])
 def test_a_marker_is_found_anywhere_in_a_long_prompt(guarded, before):
     text = "." * before + FORBIDDEN + "." * (40_000 - before)
@@ -130,7 +139,9 @@ def test_what_cannot_be_read_is_refused_with_the_reason(proxy, upstream):
     assert not upstream.seen
 
 
-def test_token_ids_do_not_slip_past_a_text_guard(guarded, upstream):
+def test_token_ids_and_stored_responses_do_not_slip_past_a_text_guard(guarded, upstream):
+    stored = request("responses", previous_response_id="resp_1")
+    assert "a stored response" in post(guarded, "responses", stored).text
     assert post(guarded, "completions", {"prompt": [1, 2, 3]}).status_code == 400
     assert post(guarded, "chat", request("chat", return_token_ids=True)).status_code == 400
     assert not upstream.seen

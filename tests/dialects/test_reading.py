@@ -166,6 +166,16 @@ def test_any_string_of_a_prompt_reaches_the_guards(name):
         {"chat_template_kwargs": {"identity": "marker"}},
         {"structured_outputs": {"regex": "marker.*"}},
         {"functions": [{"name": "f", "description": "marker"}]},
+        {"functions": [{"name": "f", "a marker": 1}]},
+        {"functions": [{"name": "f", "type": "a marker"}]},
+        {"functions": [{"name": "f", "cache_control": {"type": "marker " * 10}}]},
+        {"tools": [{"type": "a marker", "function": {"name": "f"}}]},
+        {"messages": [{"role": "assistant", "function_call": {"parsed_arguments": ["marker"]}}]},
+        {
+            "messages": [
+                {"role": "tool", "content": [{"type": "tool_reference", "citations": "marker"}]}
+            ]
+        },
         {"messages": [{"role": "user", "content": "", "name": "marker"}]},
         {"messages": [{"role": "developer", "content": "", "tools": [{"name": "marker"}]}]},
         {"messages": [{"role": "user", "content": [text("") | {"title": "marker"}]}]},
@@ -191,6 +201,12 @@ def test_text_outside_content_reaches_the_guards(more):
     assert "marker" in "".join(conversation.texts())
 
 
+def test_the_sdks_parsed_copy_of_the_arguments_adds_nothing():
+    function = {"name": "f", "arguments": '{"a": 1}', "parsed_arguments": {"a": 1}}
+    body = {"messages": [{"role": "assistant", "tool_calls": [{"function": function}]}]}
+    assert parse("chat", body).conversations[0].extras == ()
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_clients_own_bytes_go_upstream(name):
     body = request(name, top_k=3, novel={"a": [1.0]}, vllm_xargs={}, use_beam_search=False)
@@ -209,6 +225,7 @@ def test_the_clients_own_bytes_go_upstream(name):
         ("kv_transfer_params", {"prompt_token_ids": [1]}),
         ("vllm_xargs", {"a": 1}),
         ("truncate_prompt_tokens", 0),
+        ("truncate_prompt_tokens", False),
         ("chat_template", ""),
         ("chat_template_kwargs", {"chat_template": "x"}),
         ("chat_template_kwargs", {"truncation": True, "max_length": 4}),

@@ -173,6 +173,8 @@ async def test_a_trusted_text_is_trusted_only_as_the_whole_system_prompt():
         ):
             assert await outcome(*setup, Conversation((message, HELLO))) == expected
         assert await outcome(*setup, Conversation((Message("system", trusted),))) == "skipped"
+        in_parts = Conversation((HELLO,), glued=(trusted.replace(" help", "help"),))
+        assert await outcome(*setup, in_parts) == "passed"
 
 
 async def test_a_callers_markup_reaches_the_judge_as_text():
