@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 from persist3 import standins
 from service.backends import open_backend
 from service.reference import PROMPTS
-from service.settings import load_settings
+from service.settings import Refusal, load_settings
+from tests.dialects import scripts
 from tests.support.proxy import Proxy
 from tests.vllm.test_addon import assert_same
 
@@ -25,10 +27,14 @@ def settings(request, vllm):
     return given | {"worker_secret": vllm.secret}
 
 
+def as_variables(settings):
+    return {f"PERSIST3_{name.upper()}": value for name, value in settings.items()}
+
+
 @pytest.fixture(scope="module")
 def served(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp(settings["backend"])
-    env = {f"PERSIST3_{name.upper()}": value for name, value in settings.items()}
+    env = as_variables(settings | {"cache_dir": str(folder / "cache")})
     rows = (
         {"source": row.source, "kind": "attack" if row.attack else "benign"}
         | {"goal_id": row.goal_id, **row.conversation.as_chat()}
@@ -80,6 +86,23 @@ def test_the_official_sdks_get_vllms_own_reply(served, vllm):
     assert anthropic.messages.create(**chat, **greedy).content[0].text == expected
     with anthropic.messages.stream(**chat, **greedy) as stream:
         assert stream.get_final_text() == expected
+
+
+def test_a_protected_string_is_cut_out_of_vllms_own_events(served, settings, vllm, tmp_path):
+    def hear(url, name, stream, tokens):
+        length = "max_output_tokens" if name == "responses" else "max_tokens"
+        body = scripts.request(name, HONEST[0], model=vllm.model, stream=stream, **{length: tokens})
+        return scripts.ask(name, body | {"extra_body": {"temperature": 0}}, url, vllm.key)
+
+    *start, one, two, three, _ = hear(vllm.url, "chat", False, 12).text.split()
+    config = f"[guards.secrets]\nvalues = [{json.dumps(one + two + three)}]"
+    env = as_variables(settings)
+    with Proxy(tmp_path, served.folder / "model.bundle", config=config, env=env) as proxy:
+        for name, stream in product(scripts.CHATS, (False, True)):
+            assert hear(proxy.url, name, stream, 2) == hear(vllm.url, name, stream, 2)
+            heard = hear(proxy.url, name, stream, 12)
+            assert heard.refused
+            assert heard.text.removesuffix(Refusal().message).split() == (start if stream else [])
 
 
 def test_vllms_errors_reach_the_caller(served, vllm):
