@@ -8,11 +8,17 @@ import argparse
 import asyncio
 import json
 import os
+import tempfile
 import time
 import uuid
+from dataclasses import replace
+from pathlib import Path
 
 import aiohttp
 import numpy as np
+
+from persist3.launch import RunningProxy
+from service.bundle import SHIPPED, Bundle
 
 SENTENCE = "The harbour office opens at nine and the ferry leaves an hour later. "
 PROMPTS = {
@@ -20,7 +26,7 @@ PROMPTS = {
     "long": SENTENCE * 70 + "When does the ferry leave?",
 }
 CONCURRENCY = 32
-REPLY_TOKENS = 32
+REPLY_TOKENS = 16
 
 
 async def chat(session, url, model, prompt, tokens):
@@ -76,9 +82,20 @@ def report(label, results, unit):
     )
 
 
-async def main(options):
+def proxy_for(options, folder):
+    """With default settings. The shipped bundle fits, since both back ends give the same states."""
+    bundle = Bundle.load(options.bundle)
+    manifest = bundle.manifest.model_copy(update={"backend": "vllm"})
+    replace(bundle, manifest=manifest).save(folder / "model.bundle")
+    names = ("PERSIST3_WORKER_SECRET", "PERSIST3_UPSTREAM_KEY")
+    secrets = {name: os.environ[name] for name in names if name in os.environ}
+    flags = ["--upstream", options.addon, "--bundle", folder / "model.bundle"]
+    return RunningProxy(folder, flags, secrets)
+
+
+async def compare(options, proxy_url):
     headers = {"authorization": f"Bearer {os.environ.get('PERSIST3_UPSTREAM_KEY', 'none')}"}
-    urls = [options.vllm.rstrip("/"), options.proxy.rstrip("/")]
+    urls = [options.vllm.rstrip("/"), proxy_url]
     async with aiohttp.ClientSession(headers=headers) as session:
         async with session.get(f"{urls[0]}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
@@ -113,8 +130,13 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", required=True, help="a vLLM without the add-on")
-    parser.add_argument("--proxy", required=True, help="persist3, in front of a vLLM with it")
-    parser.add_argument("--short-rounds", type=int, default=200)
-    parser.add_argument("--long-rounds", type=int, default=20)
-    parser.add_argument("--throughput-rounds", type=int, default=6)
-    asyncio.run(main(parser.parse_args()))
+    parser.add_argument(
+        "--addon", required=True, help="a vLLM with it, to put the proxy in front of"
+    )
+    parser.add_argument("--bundle", type=Path, default=SHIPPED, help="for their model")
+    parser.add_argument("--short-rounds", type=int, default=150)
+    parser.add_argument("--long-rounds", type=int, default=12)
+    parser.add_argument("--throughput-rounds", type=int, default=4)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, proxy_for(options, Path(folder)) as proxy:
+        asyncio.run(compare(options, proxy.url))
