@@ -3,13 +3,15 @@ ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
 ARG EXTRAS=""
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 RUN python -m venv /opt/persist3
 COPY constraints.txt ./
+# The default torch brings gigabytes of CUDA. uv knows where PyTorch keeps its CPU builds.
 RUN case "$EXTRAS" in *local*) \
-      /opt/persist3/bin/pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX" torch;; \
+      pip install uv==0.14.0 \
+      && uv pip install --no-cache -p /opt/persist3 -c constraints.txt --torch-backend cpu torch;; \
+    esac
     esac
 COPY pyproject.toml README.md LICENSE ./
 COPY detector detector
