@@ -108,7 +108,7 @@ class Reader:
 
 class ChoicesReader(Reader):
     def _read(self, payload: Json, pieces: Pieces) -> None:
-        if "choices" not in payload and "error" in payload:
+        if "choices" not in payload and payload.get("error"):
             return
         for place, choice in enumerate(payload["choices"]):
             _collect(choice, int(choice.get("index", place)), "text", 0, pieces)
@@ -133,7 +133,7 @@ class ResponsesReader(Reader):
 
     def _read(self, payload: Json, pieces: Pieces) -> None:
         if "type" not in payload:
-            if "output" in payload or "error" not in payload:
+            if "output" in payload or not payload.get("error"):
                 _collect({"output": payload["output"]}, 0, "text", 0, pieces)
             return
         kind, item = payload["type"], int(payload.get("output_index", 0))

@@ -34,13 +34,13 @@ def open_watches(
             )
         try:
             detector, screen = load_detector(part), Screen(settings.guards, parts, models)
-        except (LookupError, TypeError, ValueError) as error:
+            layers = tuple(sorted({*detector.layers, *screen.layers}))
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise SetupError(
                 f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
                 "Make a new one with `persist3 calibrate`."
             ) from error
         usual = (shape, settings.monitor) == ("chat", "default")
         name = bundle.id if usual else f"{bundle.id}-{shape}-{settings.monitor}"
-        layers = tuple(sorted({*detector.layers, *screen.layers}))
         watches[shape] = Watch(name, bundle.manifest.model, detector, screen, layers)
     return watches

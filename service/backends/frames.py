@@ -36,7 +36,7 @@ class _Head(BaseModel):
     status: Annotated[int, Field(ge=200, le=599)]
     headers: list[
         tuple[
-            Annotated[str, Field(pattern=r"^[!-9;-~]+$")],
+            Annotated[str, Field(pattern=r"^[0-9A-Za-z!#$%&'*+.^_`|~-]+$")],
             Annotated[str, Field(pattern=r"^[\t -~\x80-\xff]*$")],
         ]
     ]
