@@ -49,7 +49,9 @@ def read_live(settings: Settings, shapes: tuple[Shape, ...]) -> Live:
                 continue
             raise SetupError(
                 f"The live sample has {len(own)} chat prompts and needs {ENOUGH_ROWS}. Set "
-                "`sample_size` under [review], and let more callers' traffic pass."
+                "`sample_size` under [review], and let more callers' traffic pass. Flagged "
+                "prompts and escalated streams are not sampled: if those are honest, mark them so, "
+                "run `persist3 enrol --activate`, and then `persist3 review shadow --reset`."
             )
         # One caller's prompts resemble each other, so they share a split if callers are many.
         many = len({entry.stream for entry, _ in own}) >= ENOUGH_ROWS

@@ -18,7 +18,7 @@ def fetch(
 ) -> None:
     """Download attack and honest prompts, check their hashes, and convert them. Resumes."""
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
     from persist3.corpus.catalogue import HOST, read_catalogue
     from persist3.corpus.fetch import fetch_corpus
@@ -28,7 +28,7 @@ def fetch(
         raise SetupError("--mirror takes an address that starts with http:// or https://.")
     entries = read_catalogue()
     fetched = fetch_corpus(entries, out, mirror or HOST)
-    table = Table("Source", "Kind", "Rows", "From", "Licence", box=None)
+    table = Table("Source", "Kind", "Rows", Column("From", overflow="fold"), "Licence", box=None)
     for entry in {entry.source: entry for entry in entries}.values():
         rows = str(fetched.rows.get(entry.source, "missing"))
         table.add_row(entry.source, entry.kind, rows, entry.repository, entry.licence)

@@ -102,6 +102,29 @@ def test_callers_text_stays_text_on_every_page(page, server):
     assert "alert(2)" not in server.admin.get("/admin/export/enrolled.jsonl").text
 
 
+def test_the_enrol_button_activates_a_bundle_and_one_press_rolls_it_back(page, server):
+    def active():
+        return server.admin.get("/admin/status").json()["bundles"]
+
+    first, riddles = active(), standins.fresh_prompts(standins.UNSEEN)
+    request_id = server.chat(riddles[-1], "Oscar", key="enrol").headers["x-request-id"]
+    eventually(lambda: server.admin.get(f"/admin/requests/{request_id}").is_success)
+    find(page, request_id)
+    press(page, "Confirm as attack")
+    page.goto("/bundles")
+    press(page, "Enrol and activate")
+    expect(page.locator("#run .tag")).to_have_text("activated", timeout=180_000)
+    expect(page.locator("pre")).to_contain_text("confirmed:attacks")
+    eventually(lambda: active() != first)
+    request_id = server.chat(riddles[-2], "Oscar", key="enrol").headers["x-request-id"]
+    eventually(lambda: server.admin.get(f"/admin/requests/{request_id}").is_success)
+    find(page, request_id)
+    expect(page.get_by_role("row", name="enrolled")).to_contain_text("blocked")
+    page.goto("/bundles")
+    press(page, "Roll back to this")
+    assert active() == first
+
+
 def test_the_off_switch(page, server):
     page.goto("/controls")
     press(page, "Switch off")

@@ -17,6 +17,8 @@ from service.bundle import Bundle
 from service.errors import SetupError
 from service.reference import PROMPTS
 from tests.support import invented
+from tests.support.programs import eventually
+from tests.support.proxy import Proxy
 
 
 def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
@@ -113,3 +115,24 @@ def test_a_system_prompt_is_text_or_a_file(tmp_path):
     assert read_system_prompt("Be brief. " * 900) == "Be brief. " * 900
     with pytest.raises(SetupError):
         read_system_prompt(str(tmp_path / "absent"))
+
+
+def test_the_live_sample_becomes_a_source_with_each_streams_share_capped(
+    command, write_rows, labelled, model_server, invented_bundle, tmp_path
+):
+    config = "[review]\nsample_size = 500\nsample_per_stream = 10\n"
+    arguments = ("calibrate", write_rows("a.jsonl", labelled), "--live", "--out", tmp_path / "live")
+    with Proxy(tmp_path, invented_bundle, model_server, flags=["--shadow"], config=config) as proxy:
+
+        def sampled():
+            return proxy.admin.get("/admin/status").json()["sampled"]
+
+        assert "The live sample has 0 chat prompts" in command(*arguments).err
+        for user in range(12):
+            for number in range(14):
+                proxy.chat(f"Where is parcel {user}.{number}?", f"user-{user}")
+            eventually(lambda user=user: sampled() == 10 * (user + 1))
+    result = command(*arguments)
+    assert result.code == 0, result.err
+    sources = Bundle.load(tmp_path / "live").manifest.sources
+    assert {source.name: source.rows for source in sources}["live"] == 120
