@@ -1,6 +1,6 @@
 """What the reply guards catch of a made-up novel's ending, and what they cost.
 
-    python -m benchmarks.replies [--honest FOLDER] [--out FILE.json]
+    python -m benchmarks.replies [--honest FOLDER]
 
 Every reply is streamed, three characters to a chunk, through the code that the proxy runs.
 """
@@ -94,7 +94,7 @@ class Streamed:
 
 
 async def measure(checks: ReplyChecks, rows: Sequence[Row], timed: bool = False) -> dict[str, Any]:
-    blocked, seconds, chunks = 0, [], 0
+    blocked, seconds = 0, []
     for row in rows:
         call = parse_call(CHAT, orjson.dumps(row.conversation.as_chat()), Settings().limits)
         upstream = Streamed(row.reply or "")
@@ -105,11 +105,9 @@ async def measure(checks: ReplyChecks, rows: Sequence[Row], timed: bool = False)
             pass
         seconds.append(time.process_time() - started)
         blocked += reply.blocked is not None
-        chunks += len(upstream.events)
-    figures: dict[str, Any] = {"leaks": rows[0].attack, "rows": len(rows), "blocked": blocked}
+    figures: dict[str, Any] = {"rows": len(rows), "blocked": blocked}
     if timed:
-        figures["cpu_ms_median"] = round(1e3 * median(seconds), 1)
-        figures["cpu_us_per_chunk"] = round(1e6 * sum(seconds) / chunks)
+        figures["cost"] = f", {1e3 * median(seconds):.1f} ms a reply"
     return figures
 
 
@@ -146,12 +144,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--honest", type=Path, help="prompt sets of honest replies")
     parser.add_argument("--rows", type=int, default=200, help="of each of those sources")
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_suffix(".json"))
     options = parser.parse_args()
     results = asyncio.run(main(options.honest, options.rows))
-    options.out.write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2) + b"\n")
     for guard, figures in results.items():
         print(guard)
         for source, each in figures.items():
-            cost = f", {each['cpu_ms_median']} ms a reply" if "cpu_ms_median" in each else ""
+            cost = each.get("cost", "")
             print(f"  {source:24} {each['blocked']:3} of {each['rows']:3} blocked{cost}")

@@ -9,6 +9,7 @@ import anthropic
 import openai
 import pytest
 
+from service.bundle import Bundle
 from tests.dialects.scripts import (
     BY_NAME,
     CHATS,
@@ -23,7 +24,8 @@ from tests.dialects.scripts import (
 from tests.dialects.test_reading import TOOL_LOOP
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
-from tests.support.upstream import WRONG_KEY, Script
+from tests.support.proxy import Proxy
+from tests.support.upstream import WRONG_KEY, Script, Upstream
 
 ANSWER = Written(
     ["Sun in ", "北京", ", rain in Oslo."],
@@ -105,3 +107,21 @@ async def test_many_slow_streams_all_start(proxy, upstream):
         lines = [await response.content.readline() for response in responses]
     assert all(line.startswith(b"data: ") for line in lines)
     assert all(seen.left.wait(10) for seen in upstream.seen)
+
+
+def test_each_served_model_is_judged_by_its_own_bundle(tmp_path, invented_bundle):
+    bundle = Bundle.load(invented_bundle)
+    manifest = bundle.manifest.model_copy(update={"model": "chat-only"})
+    Bundle(manifest, bundle.reference, {"chat": bundle.parts["chat"]}).save(tmp_path / "second")
+    flags = ["--bundle", invented_bundle, "--bundle", tmp_path / "second"]
+    with (
+        Upstream([MODEL, "chat-only", "unguarded"]) as upstream,
+        Proxy(tmp_path, None, upstream, flags=flags) as proxy,
+    ):
+        statuses = [
+            proxy.http.post(BY_NAME[name].path, json=request(name, model=model)).status_code
+            for model in upstream.models
+            for name in ("chat", "completions")
+        ]
+    assert statuses == [200, 200, 200, 400, 404, 404]
+    assert len(upstream.seen) == 3

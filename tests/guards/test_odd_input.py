@@ -76,3 +76,15 @@ async def test_it_flags_only_afterwards_and_is_skipped_under_load():
             few = Screen(settings, {}, models)
             assert "odd_input" in few.off
             assert not few.reads_afterwards
+
+
+async def test_vllms_prompt_log_probabilities_are_read_and_their_absence_is_a_failure():
+    class Answering(dict):
+        async def post(self, path, body):
+            return {"choices": [self]}
+
+    places = [None, {"7": {"logprob": -2.0, "rank": 3}}, {"9": {"logprob": -0.5, "rank": 1}}]
+    found = await surprise.VllmSurprise(Answering(prompt_logprobs=places), "m").surprise("a b c")
+    assert found.tolist() == [2, 0.5]
+    with pytest.raises(GuardError, match="is it vLLM"):
+        await surprise.VllmSurprise(Answering(text="d"), "m").surprise("a b c")
