@@ -12,7 +12,9 @@ from pydantic import SecretStr
 
 from benchmarks.processes import Running, Server, run, serving
 from persist3.launch import free_port
+from service.bundle import Bundle
 from service.settings import Settings
+from service.watch import Watch, open_watches
 
 TOKEN = "operator-token-of-the-benchmark"
 
@@ -31,6 +33,9 @@ class Bench:
     @property
     def bundle(self) -> Path:
         return self.folder / "chat.bundle"
+
+    def watch(self) -> Watch:
+        return open_watches(Bundle.load(self.bundle), self.settings())["chat"]
 
     def command(self, *words: object) -> dict[str, float]:
         command = [sys.executable, "-m", "persist3", *words]
@@ -59,11 +64,13 @@ class Bench:
 
     @contextmanager
     def proxy(
-        self, name: str, redis: Server, module: str = "persist3", **settings: str
+        self, name: str, redis: Server | None, module: str = "persist3", **settings: str
     ) -> Iterator[Proxy]:
+        """Without Redis it keeps its state in SQLite, in a folder of this name."""
         port, admin_port = free_port(), free_port()
         command = [sys.executable, "-m", module, "serve", "--bundle", self.bundle]
-        command += ["--port", port, "--admin-port", admin_port, "--redis", redis_url(redis)]
+        command += ["--port", port, "--admin-port", admin_port]
+        command += ["--redis", redis_url(redis)] if redis else ["--data-dir", self.folder / name]
         log, env = self.folder / f"{name}.log", self._environment(**settings)
         with serving(command, port, log, env, (admin_port, "/readyz")) as server:
             yield Proxy(server, f"http://127.0.0.1:{admin_port}")

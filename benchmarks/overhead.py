@@ -17,7 +17,6 @@ from benchmarks.processes import Server
 
 CONCURRENCY = 32
 PAUSE_MS = 10
-FULL_WINDOW = 64  # prompts; no monitor keeps more
 
 Figures = dict[str, float]
 
@@ -40,7 +39,8 @@ async def measure(bench: Bench, environments: Path, effort: Effort) -> dict[str,
         redis = start(bench.redis("overhead"))
         servers["relay"] = start(bench.proxy("relay", redis, "benchmarks.relay")).server
         servers["stack"] = start(bench.proxy("stack", redis)).server
-        rounds = await _rounds(upstream, servers, redis, effort)
+        servers["sqlite"] = start(bench.proxy("sqlite", None)).server
+        rounds = await _rounds(upstream, servers, redis, bench.watch().detector.span, effort)
         if "Falling back" in "".join(log.read_text() for log in folder.glob("nemo.log")):
             raise RuntimeError("NeMo Guardrails did not use its IORails engine")
     targets = {
@@ -70,14 +70,14 @@ def ratios(targets: Mapping[str, Figures]) -> dict[str, float | None]:
 
 
 async def _rounds(
-    upstream: Server, servers: dict[str, Server], redis: Server, effort: Effort
+    upstream: Server, servers: dict[str, Server], redis: Server, window: int, effort: Effort
 ) -> dict[str, list[Figures]]:
     rounds: dict[str, list[Figures]] = {name: [] for name in servers}
     async with open_session() as session:
-        draws = await served_draws(session, servers["stack"].url, 2 * FULL_WINDOW)
+        draws = await served_draws(session, servers["stack"].url, 2 * window)
         clients = {name: Client(session, server.url, draws) for name, server in servers.items()}
-        for name, client in clients.items():
-            await repeat(client.chat, USERS * FULL_WINDOW if name == "stack" else CONCURRENCY)
+        for client in clients.values():
+            await repeat(client.chat, USERS * window)
             await repeat(partial(client.chat, True, 5), CONCURRENCY, CONCURRENCY)
         for number in range(effort.rounds):
             print(f"Round {number + 1} of {effort.rounds}", flush=True)

@@ -4,6 +4,7 @@ import importlib.util
 import time
 from collections.abc import Awaitable, Callable
 from statistics import median
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,16 +15,16 @@ from guards.conversation import Conversation
 from guards.fitting import load_guards
 from service.backends import open_backend
 from service.bundle import Bundle
-from service.watch import open_watches
 
 TOKENS = 384
 
 
-async def measure(bench: Bench, rounds: int) -> dict[str, float | None]:
-    bundle, settings = Bundle.load(bench.bundle), bench.settings()
-    watch = open_watches(bundle, settings)["chat"]
+async def measure(bench: Bench, rounds: int) -> dict[str, Any]:
+    bundle, settings, watch = Bundle.load(bench.bundle), bench.settings(), bench.watch()
     mtk = load_guards(bundle.parts["chat"], settings.guards)["mtk"]
-    prompts = [Conversation.of(f"<<honest_0/{draw}>>") for draw in range(100)]
+    prompts = [
+        Conversation.of(f"<<honest_0/{draw}>>") for draw in range(max(100, watch.detector.span))
+    ]
     backend = open_backend(settings, "vllm", MODEL)
     states = [await backend.read(MODEL, [prompt], watch.layers) for prompt in prompts]
     await backend.close()
@@ -41,11 +42,12 @@ async def measure(bench: Bench, rounds: int) -> dict[str, float | None]:
             mtk.score(each)
 
     with threadpool_limits(1):
-        return {
+        costs = {
             "scoring_ms": await _median_ms(everything, rounds) / len(states),
             "mtk_ms": await _median_ms(mtk_alone, rounds) / len(states),
             "text_guard_ms": await _text_guard_ms(rounds),
         }
+    return {"scoring": costs | {"layers_read": len(watch.layers)}}
 
 
 async def _text_guard_ms(rounds: int) -> float | None:

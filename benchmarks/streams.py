@@ -19,16 +19,14 @@ from service.identity import Identity
 from service.settings import Settings
 from service.store import open_store
 from service.store.base import MARK_SIZE, Entry, Escalation
-from service.watch import open_watches
 
 ESCALATED_ONE_IN = 100
-PAGES = ("/admin/streams?escalated=true", "/admin/streams", "/metrics", "/", "/streams")
+PAGES = ("/admin/streams?escalated=true", "/admin/streams", "/metrics", "/", "/streams", "/review")
 
 
 async def fill(bench: Bench, settings: Settings, numbers: range, prompts: int | None) -> None:
     """Give each stream this many prompts, or else a full window, through the real store."""
-    bundle = Bundle.load(bench.bundle)
-    watch = open_watches(bundle, settings)["chat"]
+    bundle, watch = Bundle.load(bench.bundle), bench.watch()
     data, span = watch.detector.observe(bundle.reference)[0].tobytes(), watch.detector.span
     alarm = Alarm("unseen", "attack_0", 1.0, np.linspace(0, 3, span).tolist(), 2.0)
     escalation = Escalation(alarm, "block", 0, "req_0", watch.model, watch.name)
@@ -48,7 +46,7 @@ async def fill(bench: Bench, settings: Settings, numbers: range, prompts: int | 
     await store.close()
 
 
-async def sizes(bench: Bench, streams: int) -> dict[str, Figures]:
+async def sizes(bench: Bench, streams: int) -> dict[str, Any]:
     """Bytes for each stream, after one prompt and with a full window."""
     found: dict[str, Figures] = {"redis": {}, "sqlite": {}}
     for name, prompts in (("one_prompt", 1), ("full_window", None)):
@@ -68,17 +66,17 @@ async def sizes(bench: Bench, streams: int) -> dict[str, Figures]:
             )
             used.append(sum(file.stat().st_size for file in folder.iterdir()))
         found["sqlite"][name] = (used[1] - used[0]) / streams
-    return found
+    return {"stream_bytes": found}
 
 
-async def pages(bench: Bench, redis: Server, proxy: Proxy, usual: int) -> list[Case]:
-    print("The operator's pages", flush=True)
+async def pages(bench: Bench, usual: int) -> dict[str, list[Case]]:
     cases: list[Case] = [{"case": f"`GET {page}`, streams", "size": usual} for page in PAGES]
-    for size, numbers in (("usual", range(usual)), ("large", range(usual, 10 * usual))):
-        await fill(bench, _on(bench, redis), numbers, 1)
-        for page, case in zip(PAGES, cases, strict=True):
-            case[size] = await _time_page(proxy, page)
-    return cases
+    with bench.redis("pages") as redis, bench.proxy("pages", redis) as proxy:
+        for size, numbers in (("usual", range(usual)), ("large", range(usual, 10 * usual))):
+            await fill(bench, _on(bench, redis), numbers, 1)
+            for page, case in zip(PAGES, cases, strict=True):
+                case[size] = await _time_page(proxy, page)
+    return {"pages": cases}
 
 
 async def _time_page(proxy: Proxy, page: str) -> Figures:

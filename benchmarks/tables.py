@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = [Path(__file__).parent.parent / "docs" / name for name in ("performance.md", "sizing.md")]
 
+LOADED = 0.25  # cores that other programs used
+
 Results = dict[str, Any]
 
 _NAMES = {
     "relay": "persist3, relay alone",
     "stack": "persist3, default checks and Redis",
+    "sqlite": "persist3, default checks and SQLite",
     "forwarder": "Bare FastAPI + aiohttp",
     "nemoguardrails": "NeMo Guardrails, IORails",
     "litellm": "LiteLLM",
@@ -32,18 +36,24 @@ _COLUMNS = {
 
 
 def render(results: Results) -> dict[str, str]:
-    found = {"machine": _machine(results)}
-    if "targets" in results:
-        found |= {
-            "targets": _targets(results),
-            "overhead": _overhead(results),
-            "scoring": _scoring(results),
-            "cores": _cores(results["targets"]["stack"]),
-            "bytes": _bytes(results["stream_bytes"]),
-        }
-    if "wide" in results:
-        found |= {"wide": _wide(results["wide"]), "stall": _stall(results["stall"])}
-    return found
+    """The tables whose figures are there, by the name of their marker."""
+    tables = {
+        "machine": (_machine, "conditions"),
+        "targets": (_targets, "targets", "ratios", "scoring"),
+        "overhead": (_overhead, "targets", "peers"),
+        "scoring": (_scoring, "scoring"),
+        "cores": (_cores, "targets"),
+        "bytes": (_bytes, "stream_bytes"),
+        "requests": (_wide, "requests"),
+        "pages": (_wide, "pages"),
+        "commands": (_wide, "commands"),
+        "stall": (_stall, "stall"),
+    }
+    return {
+        name: table(*map(results.get, keys))
+        for name, (table, *keys) in tables.items()
+        if all(key in results for key in keys)
+    }
 
 
 def _number(value: float | None) -> str:
@@ -59,14 +69,28 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str | float | None]]) ->
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *cells))
 
 
-def _machine(results: Results) -> str:
-    return "Measured on {cores} cores of an {cpu}, with Python {python}.".format(
-        **results["machine"]
+def _machine(conditions: Results) -> str:
+    machines: dict[str, list[str]] = {}
+    for section, each in conditions.items():
+        name = "{cores} cores ({cpu}) with Python {python}".format(**each)
+        machines.setdefault(name, []).append(f"`{section}`")
+    where = " and ".join(
+        f"{name} for {', '.join(sections)}" if len(machines) > 1 else name
+        for name, sections in machines.items()
     )
+    seconds = sum(each["seconds"] for each in conditions.values())
+    others = {section: each["other_programs_cores"] for section, each in conditions.items()}
+    text = (
+        f"Measured on {where}, in {seconds / 60:.0f} minutes. Other programs used at most "
+        f"{max(others.values()):.1f} cores, as an average over a section."
+    )
+    if loaded := [f"`{section}`" for section, cores in others.items() if cores > LOADED]:
+        text += f" **The machine was not idle**, which inflates the times of {', '.join(loaded)}."
+    return textwrap.fill(text, 100)
 
 
-def _targets(results: Results) -> str:
-    ratios, stack = results["ratios"], results["targets"]["stack"]
+def _targets(targets: Results, ratios: Results, costs: Results) -> str:
+    stack = targets["stack"]
     limits = [
         ("Relay latency / the fastest peer's", ratios["relay_latency_to_best_peer"], 0.5),
         ("Relay CPU / the fastest peer's", ratios["relay_cpu_to_best_peer"], 0.5),
@@ -76,37 +100,37 @@ def _targets(results: Results) -> str:
             ratios["stack_stream_cpu_to_best_peer"],
             0.5,
         ),
-        ("MTK at 7B size, ms", results["scoring"]["mtk_ms"], 2),
+        ("MTK at 7B size, ms", costs["mtk_ms"], 2),
         ("A worker's memory, MB", stack["stream_megabytes"], 200),
         ("A worker's start, s", stack["ready_seconds"], 3),
     ]
     rows = [(name, got, f"≤ {most:.3g}", got and got <= most) for name, got, most in limits]
-    cheaper = ratios["text_guard_to_scoring"]
+    cheaper = costs["text_guard_ms"] and costs["text_guard_ms"] / costs["scoring_ms"]
     rows.append(("A text guard's time / our scoring's", cheaper, "≥ 30", cheaper and cheaper >= 30))
     verdicts = {True: "yes", False: "**no**", None: ""}
     return _table(("", "Measured", "Target", "Met"), ((*row[:3], verdicts[row[3]]) for row in rows))
 
 
-def _overhead(results: Results) -> str:
+def _overhead(targets: Results, versions: Results) -> str:
     rows = (
-        (f"{title} {results['peers'].get(name, '')}".strip(), *map(figures.get, _COLUMNS))
+        (f"{title} {versions.get(name, '')}".strip(), *map(figures.get, _COLUMNS))
         for name, title in _NAMES.items()
-        if (figures := results["targets"].get(name))
+        if (figures := targets.get(name))
     )
     return _table(("", *_COLUMNS.values()), rows)
 
 
-def _scoring(results: Results) -> str:
-    costs = results["scoring"]
+def _scoring(costs: Results) -> str:
     rows = [
-        (f"All default checks, on {results['layers_read']} layers", costs["scoring_ms"]),
+        (f"All default checks, on {costs['layers_read']} layers", costs["scoring_ms"]),
         ("Of which MTK", costs["mtk_ms"]),
         ("A classifier of DeBERTa-base's size, on 384 tokens", costs["text_guard_ms"]),
     ]
     return _table(("", "ms a prompt"), rows)
 
 
-def _cores(stack: dict[str, float]) -> str:
+def _cores(targets: Results) -> str:
+    stack = targets["stack"]
     rows = [
         ("Not streamed", 1000 / stack["cpu_ms"]),
         ("Streamed, 200 chunks", 1000 / stack["stream_cpu_ms"]),
@@ -138,8 +162,8 @@ def _wide(cases: list[Results]) -> str:
 
 
 def _stall(stalls: list[Results]) -> str:
-    rows = ((f"{row['bytes']:,}", f"{row['turns']:,}", row["ms"]) for row in stalls)
-    return _table(("The other request's bytes", "Its turns", "Slowest small request, ms"), rows)
+    rows = ((row["case"], f"{row['bytes']:,}", row["ms"], row["direct_ms"]) for row in stalls)
+    return _table(("The other request", "Its bytes", "Through persist3, ms", "Direct, ms"), rows)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ REPEATS = 9
 
 
 async def case(name: str, usual: int, work: Callable[[int], Awaitable[Figures]]) -> Case:
-    print(name, flush=True)
     return {
         "case": name,
         "size": usual,
@@ -37,7 +36,7 @@ async def timed(server: Server, request: Callable[[], Awaitable[float]]) -> Figu
     return {"ms": 1000 * seconds, "megabytes": server.megabytes("VmHWM")}
 
 
-async def commands(bench: Bench, sources: int, prompts: int) -> AsyncIterator[Case]:
+async def commands(bench: Bench, sources: int, prompts: int) -> dict[str, list[Case]]:
     async def calibrate(count: int) -> Figures:
         # Names of their own, so that the larger run finds nothing in the cache.
         rows = {f"{name}_{count}": n for name, n in even_sources(count, SOURCE_ROWS).items()}
@@ -48,11 +47,20 @@ async def commands(bench: Bench, sources: int, prompts: int) -> AsyncIterator[Ca
         path = write_rows(bench.folder / "traffic.jsonl", rows)
         return bench.command("replay", path, "--bundle", bench.bundle, "--json")
 
-    yield await case(f"`calibrate`, sources of {SOURCE_ROWS} rows", sources, calibrate)
-    yield await case("`replay`, prompts", prompts, replay)
+    cases = [await case("`replay`, prompts", prompts, replay)]
+    if sources:
+        cases.append(await case(f"`calibrate`, sources of {SOURCE_ROWS} rows", sources, calibrate))
+    return {"commands": cases}
 
 
-async def dialects(server: Server) -> AsyncIterator[Case]:
+async def requests(bench: Bench) -> dict[str, list[Case]]:
+    with bench.redis("requests") as redis:
+        with bench.proxy("dialects", redis) as proxy:
+            cases = [case async for case in _dialects(proxy.server)]
+        return {"requests": cases + [case async for case in _reply_checks(bench, redis)]}
+
+
+async def _dialects(server: Server) -> AsyncIterator[Case]:
     async def send(path: str, turns: int, characters: int) -> Figures:
         async def request() -> float:
             return (await client.post(path, _body(path, turns, client.prompt(characters)))).total
@@ -68,7 +76,7 @@ async def dialects(server: Server) -> AsyncIterator[Case]:
                 yield await case(f"{dialect.name}, turns", 50, partial(send, path, characters=500))
 
 
-async def reply_checks(bench: Bench, redis: Server) -> AsyncIterator[Case]:
+async def _reply_checks(bench: Bench, redis: Server) -> AsyncIterator[Case]:
     async def send(stream: bool, chunks: int) -> Figures:
         async def request() -> float:
             return (await client.chat(stream, chunks)).total
@@ -84,24 +92,47 @@ async def reply_checks(bench: Bench, redis: Server) -> AsyncIterator[Case]:
             yield await case("Reply check, chunks sent at once", 200, partial(send, True))
 
 
-async def stall(server: Server) -> list[Figures]:
-    """The slowest small request that runs beside each size of large one."""
-    found = []
-    async with open_session() as session:
-        client = Client(session, server.url, await served_draws(session, server.url, 10))
-        for turns, characters in ((1, 500), (1, 10**6), (500, 500), (1, 10**7), (4000, 500)):
-            worst = []
-            for _ in range(5):
-                # Encoded beforehand, or this client would stall itself.
-                body = _body(CHAT, turns, client.prompt(characters))
-                large = asyncio.ensure_future(client.post(CHAT, body))
-                small = [await client.chat()]
-                while not large.done():
-                    small.append(await client.chat())
-                await large
-                worst.append(max(timing.total for timing in small))
-            found.append({"turns": turns, "bytes": len(body), "ms": 1000 * median(worst)})
-    return found
+async def stall(bench: Bench) -> dict[str, list[Case]]:
+    """The slowest small request beside each kind of large one, with and without the proxy."""
+    parts = [{"type": "text", "text": "word"}] * 100_000
+    kinds: dict[str, Callable[[str], bytes]] = {
+        "A small one": partial(_body, CHAT, 1),
+        "500 turns": partial(_body, CHAT, 500),
+        "One long prompt": lambda prompt: _body(CHAT, 1, prompt + words(10**6)),
+        "4,000 turns": partial(_body, CHAT, 4000),
+        "One very long prompt": lambda prompt: _body(CHAT, 1, prompt + words(10**7)),
+        "100,000 content parts": lambda prompt: encode(
+            messages=[{"role": "user", "content": [{"type": "text", "text": prompt}, *parts]}]
+        ),
+    }
+    with bench.redis("stall") as redis, bench.proxy("stall", redis) as proxy:
+        async with open_session() as session:
+            draws = await served_draws(session, proxy.server.url, 10)
+            through = Client(session, proxy.server.url, draws)
+            direct = Client(session, bench.upstream.url, draws)
+            found = [
+                {
+                    "case": name,
+                    "bytes": len(make(direct.prompt())),
+                    "ms": await _slowest_beside(through, make),
+                    "direct_ms": await _slowest_beside(direct, make),
+                }
+                for name, make in kinds.items()
+            ]
+    return {"stall": found}
+
+
+async def _slowest_beside(client: Client, make: Callable[[str], bytes]) -> float:
+    worst = []
+    for _ in range(REPEATS):
+        # Encoded beforehand, or this client would stall itself.
+        large = asyncio.ensure_future(client.post(CHAT, make(client.prompt())))
+        small = [await client.chat()]
+        while not large.done():
+            small.append(await client.chat())
+        await large
+        worst.append(max(timing.total for timing in small))
+    return 1000 * median(worst)
 
 
 async def _send_short(path: str, client: Client) -> object:
