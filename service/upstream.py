@@ -1,24 +1,33 @@
-"""One model server, and which headers pass between it and a caller."""
+"""The HTTP client for one model server."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+import aiohttp
 import orjson
+from multidict import CIMultiDict
+from yarl import URL
 
 from service.backends.base import Headers
-from service.http_client import Pool, Response
+from service.errors import BadRequestError, UnavailableError
 from service.settings import Settings
+
+NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_SENT = _HOP_BY_HOP | {
     *(b"host", b"content-length", b"content-type", b"accept-encoding", b"expect"),
     b"proxy-authorization",
 }
-# Authorization names the stream, so the upstream must not accept the request on another key.
-_NOT_SENT_WITH_AUTHORIZATION = _NOT_SENT | {b"x-api-key"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"content-length", b"date", b"server"}
 # The body goes as the JSON that we parsed, and the reply must come in a form that we can check.
-_ALWAYS = [(b"content-type", b"application/json"), (b"accept-encoding", b"identity")]
+_ALWAYS = {"content-type": "application/json", "accept-encoding": "identity"}
+
+
+def unreachable(error: BaseException) -> UnavailableError:
+    # Only the type: aiohttp's messages can quote headers and bodies.
+    return UnavailableError("upstream", f"The model server failed ({type(error).__name__}).")
 
 
 def passed_on(headers: Headers) -> Headers:
@@ -27,29 +36,36 @@ def passed_on(headers: Headers) -> Headers:
 
 
 class HttpReply:
-    def __init__(self, response: Response) -> None:
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.response = response
 
     async def head(self) -> tuple[int, Headers]:
-        return self.response.status, passed_on(self.response.headers)
+        raw = self.response.raw_headers
+        return self.response.status, passed_on([(name.lower(), value) for name, value in raw])
 
     async def body(self) -> AsyncIterator[bytes]:
-        read = self.response.read
-        while chunk := await read():
-            yield chunk
+        read = self.response.content.readany
+        try:
+            while chunk := await read():
+                yield chunk
+        except NETWORK_ERRORS as error:
+            raise unreachable(error) from None
 
     def close(self) -> None:
+        # A reply that was read to its end has given its connection back to the pool already.
         self.response.close()
 
 
 class Upstream:
     def __init__(self, root: str, settings: Settings) -> None:
         self.root = root
+        self._deadlines = settings.deadlines
         key = settings.upstream_key
         self.own_headers: Headers = (
             [(b"authorization", b"Bearer " + key.get_secret_value().encode())] if key else []
         )
-        self._pool = Pool(root, settings.deadlines.connect, settings.deadlines.silence)
+        self._urls: dict[str, URL] = {}
+        self._session: aiohttp.ClientSession | None = None
 
     async def send(
         self,
@@ -59,17 +75,31 @@ class Upstream:
         extra: Mapping[str, str] | None = None,
     ) -> HttpReply:
         """POST a caller's body, or GET without one. Only `extra` can set `X-Persist3-*`."""
-        authorized = dict(headers).get(b"authorization")
-        left_out = _NOT_SENT_WITH_AUTHORIZATION if authorized else _NOT_SENT
-        sent = [
-            header
-            for header in headers
-            if header[0] not in left_out and not header[0].startswith(b"x-persist3-")
-        ]
-        sent += _ALWAYS
+        sent = CIMultiDict(
+            (name.decode("latin-1"), value.decode(errors="replace"))  # aiohttp writes UTF-8
+            for name, value in headers
+            if name not in _NOT_SENT and not name.startswith(b"x-persist3-")
+        )
+        if sent.get("authorization"):
+            # That one names the stream, so the upstream must not accept the request on the other.
+            sent.popall("x-api-key", None)
+        sent.update(_ALWAYS)
         if extra:
-            sent += [(name.encode(), value.encode()) for name, value in extra.items()]
-        return HttpReply(await self._pool.request(path, sent, body))
+            sent.update(extra)
+        url = self._urls.get(path) or self._urls.setdefault(path, URL(self.root + path))
+        try:
+            response = await self._connect().request(
+                "GET" if body is None else "POST",
+                url,
+                data=body,
+                headers=sent,
+                allow_redirects=False,
+            )
+        except NETWORK_ERRORS as error:
+            raise unreachable(error) from None
+        except ValueError:
+            raise BadRequestError("A request header holds a control character.") from None
+        return HttpReply(response)
 
     async def json(
         self,
@@ -94,7 +124,30 @@ class Upstream:
 
     async def knock(self) -> None:
         """Raise unless the server accepts connections. It sees no request."""
-        (await self._pool.connect()).drop("we hung up")
+        url = URL(self.root)
+        try:
+            async with asyncio.timeout(self._deadlines.connect):
+                _, writer = await asyncio.open_connection(url.host, url.port)
+        except OSError as error:
+            raise unreachable(error) from None
+        writer.close()
 
     async def close(self) -> None:
-        self._pool.close()
+        if self._session:
+            await self._session.close()
+
+    def _connect(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                # The proxy limits requests itself. uvicorn drops idle connections after 5 s, and
+                # a POST sent just then would fail, so let go of them first.
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+                timeout=aiohttp.ClientTimeout(
+                    sock_connect=self._deadlines.connect, sock_read=self._deadlines.silence
+                ),
+                cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookie is not another's
+                auto_decompress=False,
+                skip_auto_headers=("user-agent", "accept"),
+                read_bufsize=2**18,
+            )
+        return self._session

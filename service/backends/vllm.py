@@ -14,7 +14,7 @@ from service.dialects import prompt
 from service.dialects.base import Call
 from service.errors import SetupError, UnavailableError
 from service.settings import Settings
-from service.upstream import HttpReply, Upstream, passed_on
+from service.upstream import NETWORK_ERRORS, HttpReply, Upstream, passed_on, unreachable
 
 _NO_ADDON = (
     "The server at {} runs without the persist3 add-on. Install it there, and start vLLM with "
@@ -40,7 +40,10 @@ class _FramedReply(HttpReply):
 
     async def head(self) -> tuple[int, Headers]:
         if self._head is None:
-            status, headers = await frames.read_head(self.response)
+            try:
+                status, headers = await frames.read_head(self.response.content)
+            except NETWORK_ERRORS as error:
+                raise unreachable(error) from None
             self._head = status, passed_on(headers)
         return self._head
 
@@ -116,15 +119,17 @@ class VllmBackend:
         reply = await self._server.send(path, body, headers, asking)
         response = reply.response
         try:
-            if response.header(b"content-type") == frames.MEDIA_TYPE:
-                states = await frames.read_states(response, layers, prompts)
+            if response.headers.get("content-type") == frames.MEDIA_TYPE:
+                states = await frames.read_states(response.content, layers, prompts)
                 return Exchange(states, _FramedReply(response))
-            if fault := response.header(b"x-persist3-error"):
+            if fault := response.headers.get("x-persist3-error"):
                 why = _ADDON_FAULTS.get(fault, "The add-on got no states. vLLM's log says why.")
                 raise UnavailableError("states", why)
             if response.status < 400:
                 raise UnavailableError("states", _NO_ADDON.format(self._server.root))
             return Exchange(None, reply)
-        except BaseException:
+        except BaseException as error:
             reply.close()
+            if isinstance(error, NETWORK_ERRORS):
+                raise unreachable(error) from None
             raise
