@@ -59,7 +59,6 @@ class Gate:
             record.decision = "rejected"
             if (status := (await exchange.reply.head())[0]) >= 500:
                 record.fail(UnavailableError("upstream", f"The model server answered {status}."))
-                served.doubt()
             return None
         if exchange.states.width != served.bundle.manifest.width:
             served.doubt()
@@ -209,7 +208,7 @@ class Gate:
 
     async def _route(self, call: Call) -> None:
         self.close()
-        self._record.decision = "abandoned"
+        self._record.reopen()
         await self.open(self._routed(call), routed=True)
         if self._record.decision == "served":
             self._record.decision = "routed"

@@ -61,6 +61,10 @@ class Record:
         self.decision = "refused"
         self.cause = self.cause or cause
 
+    def reopen(self) -> None:
+        """Another model is to answer, so nothing is decided yet."""
+        self.decision = "abandoned"
+
     def note(self, error: UnavailableError) -> None:
         """Count and log a dependency's failure, once for each request."""
         if error.dependency not in self.failures:

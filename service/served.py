@@ -43,7 +43,7 @@ async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> N
         try:
             async with asyncio.timeout(settings.deadlines.states):
                 found = await backend.read(manifest.model, reference.PROMPTS, manifest.layers)
-        except (TimeoutError, BadRequestError) as error:
+        except (TimeoutError, BadRequestError, UnavailableError) as error:
             why = str(error) or "no answer in time"
             raise UnavailableError("states", f"Cannot read the reference prompts: {why}") from None
         if (cosine := reference.similarity(bundle.reference, found)) < reference.MIN_SIMILARITY:

@@ -34,9 +34,18 @@ from service.review.settings import ReviewSettings
 from service.store.base import Action
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# No shell expands a `~` in the settings file.
-Place = Annotated[Path, AfterValidator(Path.expanduser)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _expanded(path: Path) -> Path:
+    """No shell expands a `~` in the settings file."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError("there is no such home folder") from None
+
+
+Place = Annotated[Path, AfterValidator(_expanded)]
 
 
 class Section(BaseModel):
@@ -77,11 +86,11 @@ class Limits(Section):
 class Deadlines(Section):
     """In seconds."""
 
-    store: PositiveFloat = 1
+    store: PositiveFloat = 1  # for an answer, not for our own queue
     connect: PositiveFloat = 5
     states: PositiveFloat = 60  # queueing and prefill
     silence: PositiveFloat = 600  # from the upstream, once the states are in
-    client: PositiveFloat = 60  # for a client to send its request
+    client: PositiveFloat = 60  # for a client to send its request, or read more of its reply
     shutdown: PositiveFloat = 300  # for open streams to finish after SIGTERM
 
 

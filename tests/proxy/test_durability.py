@@ -163,6 +163,7 @@ async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, i
     store = open_store(Settings(data_dir=tmp_path / "data", deadlines={"store": 30}))
     bundles = Bundles(store)
     with Upstream() as server, Proxy(tmp_path, invented_bundle, server) as proxy:
+        proxy.escalate("attacker")
         await bundles.add(second, "test")
         await store.records.put("bundle-pieces", [Row(f"{second.id}.0", 0, b"damaged")])
         await bundles.activate(second.id, "test")
@@ -172,6 +173,7 @@ async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, i
         await bundles.add(second, "test")
         assert proxy.admin.post(f"/admin/bundles/{second.id}/activate").is_success
         eventually(lambda: second.id in proxy.admin.get("/metrics").text, 5)
+        assert proxy.refuses("Hello", "attacker")  # an escalation outlives its bundle
     await store.close()
 
 

@@ -95,7 +95,9 @@ def cluster(folder, replicas=0):
         nodes, buses = [], []
         for number in range(3 + replicas):
             buses.append(free_port())
-            node = RedisServer(folder / str(number), *lines, f"cluster-port {buses[-1]}")
+            node = RedisServer(
+                folder / str(number), *lines, f"cluster-port {buses[-1]}", password="pass"
+            )
             nodes.append(stack.enter_context(node))
         masters, followers = nodes[:3], nodes[3:]
         for master, slots in zip(masters, ("0 5460", "5461 10922", "10923 16383"), strict=True):
@@ -113,7 +115,8 @@ def cluster(folder, replicas=0):
             leader = master.client.execute_command("CLUSTER MYID")
             follower.client.execute_command("CLUSTER REPLICATE", leader)
             eventually(follower.is_following)
-        yield f"redis+cluster://{','.join(node.address for node in masters)}", masters, followers
+        hosts = ",".join(node.address for node in masters)
+        yield f"redis+cluster://:pass@{hosts}", masters, followers
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,64 @@
+"""Where a setting comes from, and what a bad one says."""
+
+import os
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from service.errors import SetupError
+from service.settings import Settings, load_settings
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PERSIST3_")]:
+        monkeypatch.delenv(name)
+
+    def from_text(text, **flags):
+        (tmp_path / "settings.toml").write_text(text)
+        return load_settings(tmp_path / "settings.toml", **flags)
+
+    return from_text
+
+
+def test_a_flag_wins_over_a_variable_and_that_over_the_file(load, monkeypatch):
+    for name in ("PORT", "ADMIN_PORT", "LIMITS__PROMPTS"):
+        monkeypatch.setenv(f"PERSIST3_{name}", "2")
+    found = load("port = 1\nadmin_port = 1\nlimits = {prompts = 1, nesting = 1}", port=3)
+    assert (found.port, found.admin_port) == (3, 2)
+    assert (found.limits.prompts, found.limits.nesting) == (2, 1)
+
+
+def test_paths_and_secrets_are_taken_as_people_write_them(load):
+    found = load('data_dir = "~/data"\nbundle = "~/a.bundle"\nadmin_token = "token\\n"\nredis = ""')
+    assert (found.data_dir, found.bundle) == (Path.home() / "data", [Path.home() / "a.bundle"])
+    assert (found.admin_token.get_secret_value(), found.redis) == ("token", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("upstream_keys = 'hunter2'", "upstream_keys"),
+        ("upstream = 'http://user:hunter2@127.0.0.1'", "upstream_key"),
+        ("deadlines.shutdown = inf", "deadlines.shutdown"),
+        ("streams.personal_action = 'route'", "route_to"),
+        ("data_dir = '~no-such-user/data'", "data_dir"),
+    ],
+)
+def test_a_bad_setting_is_named_without_its_value(load, text, named):
+    with pytest.raises(SetupError, match=named) as raised:
+        load(text)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_reference_lists_every_setting():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    for name, field in Settings.model_fields.items():
+        if not isinstance(field.default, BaseModel):
+            assert f"`{name}`" in page
+        elif name not in ("guards", "review"):  # which have pages of their own
+            section = page.partition(f"## `[{name}]`")[2].partition("\n## ")[0]
+            assert not [
+                key for key in type(field.default).model_fields if f"`{key}`" not in section
+            ]
