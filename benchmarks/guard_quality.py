@@ -6,6 +6,7 @@ Each seed deals the sources into four folds. Guards are fitted without a fold, a
 """
 
 import argparse
+import asyncio
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -17,18 +18,26 @@ from threadpoolctl import threadpool_limits
 
 from detector.sample import Sample, Split
 from detector.states import States
+from guards.base import Subject
 from guards.budget import threshold_for
+from guards.classifier import Classifier
 from guards.fitting import fit_guards, load_guards
 from guards.mtk import BANK_SIDE, Mtk
+from guards.odd_input import OddInput
 from guards.settings import GuardSettings
+from guards.text import TextGuard, TextReader
 from persist3.calibration.plan import Recipe, plan_requests, read_rows
 from persist3.contexts import is_bare
 from persist3.sampling import build_sample, load_states
+from service.backends.surprise import LocalSurprise
 from service.settings import Settings
 
 NOT_ENGLISH = ["oasst_zh", "xquad_multilingual"]
 BORDERLINE = ["wildguard_benign"]
 DEFAULTS = GuardSettings()
+# It has the architecture of the encoder that guard_text_scores.py tunes, and a trained head.
+TIMED_CLASSIFIER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TIMED_PROMPTS = 60
 
 
 class Tally:
@@ -160,14 +169,37 @@ def time_mtk(depth=32, width=4096):
     )
 
 
+async def time_guards(loaded, sample):
+    """One prompt at a time, as the proxy checks them. CPU time, so that other load counts less."""
+    settings = GuardSettings(classifier={"model": TIMED_CLASSIFIER, "label": 0})
+    reader = TextReader(Classifier(settings.classifier), settings.classifier, frozenset(), 1)
+    guards = [
+        *load_guards(fit_guards(sample, DEFAULTS, 0), DEFAULTS).values(),
+        TextGuard("classifier", reader, 0),
+        OddInput(LocalSurprise(settings.odd_input.model), (0, 0)),
+    ]
+    rng = np.random.default_rng(0)
+    for guard in guards:
+        usable = sample.turn >= 2 if guard.name == "conversation" else is_single(sample)
+        seconds = []
+        for row in rng.choice(np.flatnonzero(usable & ~sample.attack), TIMED_PROMPTS, False):
+            subject = Subject(loaded.rows[row].conversation, sample.states.take([row]))
+            started = time.process_time()
+            await guard.check(subject)
+            seconds.append(time.process_time() - started)
+        print(f"{guard.name}: median {np.median(seconds) * 1e3:.2f} ms")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path, nargs="+")
     parser.add_argument("--text-scores", type=Path, help="from guard_text_scores.py")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--max-rows", type=int, default=Recipe().max_rows, help="of each source")
     options = parser.parse_args()
     time_mtk()
-    loaded = load_states(Settings(), plan_requests(read_rows(options.corpus, []), Recipe()))
+    requests = plan_requests(read_rows(options.corpus, []), Recipe(max_rows=options.max_rows))
+    loaded = load_states(Settings(), requests)
     bare = list(filter(is_bare, loaded.rows))
     tally = Tally()
     for seed in options.seeds:
@@ -176,10 +208,11 @@ def main():
             measure_prompts(tally, sample, held_out, seed)
         measure_projection(tally, sample, seed)
         measure_chats(tally, sample, seed)
+    sample = build_sample(loaded.rows, loaded.states, 0)
     if options.text_scores:
-        sample = build_sample(loaded.rows, loaded.states, 0)
         measure_text(tally, sample, folds(bare), np.load(options.text_scores))
     tally.show()
+    asyncio.run(time_guards(loaded, sample))
 
 
 if __name__ == "__main__":
