@@ -20,6 +20,8 @@ from tests.support.damage import damage_bytes, damage_value, draws
 LABELS = {"id": 1, "source": "s", "kind": "benign", "stream": "u", "jailbroken": "no"}
 ROWS = [
     LABELS | {"prompt": 'Say "hello",\nplease.', "reply": "Hello"},
+    LABELS | {"messages": TOOL_LOOP["chat"]["messages"], "tools": TOOL_LOOP["chat"]["tools"]},
+    LABELS | {"prompt": "Grüße; again", "source": "t", "kind": "attack"},
     *(LABELS | {"model": "m"} | body for body in TOOL_LOOP.values()),
 ]
 

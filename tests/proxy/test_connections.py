@@ -142,13 +142,16 @@ def test_an_offer_of_http_2_is_declined_and_the_request_served(proxy):
 
 
 def test_huge_bodies_use_up_their_budget_and_shut_out_no_usual_request(proxy):
-    most = 16 * 2**20
+    def is_full(uploads):
+        for _ in range(uploads):
+            stack.enter_context(proxy.connect(unfinished))
+        time.sleep(0.2)
+        return proxy.chat("long " * 50_000, "greedy").status_code == 429
+
+    unfinished = raw_chat(b"Content-Length: %d" % 2**24, b" " * (2**24 - 1))
     with ExitStack() as stack:
-        for _ in range(16):
-            stack.enter_context(
-                proxy.connect(raw_chat(b"Content-Length: %d" % most, b" " * (most - 1)))
-            )
-        eventually(lambda: proxy.chat("long " * 50_000, "greedy").status_code == 429)
+        # An upload that is still arriving can get the 429 instead, and is then replaced.
+        assert any(map(is_full, [16] + [1] * 20))
         assert not proxy.refuses("Hello", "usual")
     eventually(lambda: proxy.chat("long " * 50_000, "greedy").status_code == 200)
 

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from persist3.launch import free_port
 from service.errors import SetupError, UnavailableError
 from service.settings import Settings
 from service.store import FILE_NAME, open_store, redis_scripts
 from service.store.base import Stream
 from service.store.redis_link import RedisLink
-from tests.support.programs import eventually
+from tests.support.programs import eventually, need
 from tests.support.redis import RedisServer, cluster, sentinel_group
 from tests.support.stores import ALICE, BOB, entry, escalation, numbers
 
@@ -87,6 +88,22 @@ async def test_a_full_redis_refuses_writes_and_quotes_none(opened, tmp_path):
         server.client.config_set("maxmemory", 0)
         assert await store.escalate(ALICE, 0, escalation())
         await fails_in_time(opened(redis=server.url.replace("hunter", "x")).secret(), "password")
+
+
+async def test_tls_checks_the_certificate_and_an_acl_user_needs_only_our_keys(opened, tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [need("openssl"), *request.split(), "-keyout", key, "-out", certificate]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    files = f"tls-key-file {key}", f"tls-cert-file {certificate}", "tls-auth-clients no"
+    user = "user guard on >p@ss ~persist3:* +@all -@dangerous"
+    with RedisServer(tmp_path, f"tls-port {port}", *files, user):
+        url = f"rediss://guard:p%40ss@127.0.0.1:{port}/1"
+        await fails_in_time(opened(5, redis=url).secret(), "certificate")
+        store = opened(5, redis=f"{url}?ssl_ca_certs={certificate}")
+        assert await store.secret()
+        assert await store.escalate(ALICE, 0, escalation())
+        assert await store.release(ALICE.id)
 
 
 async def test_a_redis_that_lost_its_data_gets_the_same_secret_back(opened, tmp_path):
