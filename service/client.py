@@ -9,6 +9,7 @@ from service.backends.base import Headers
 from service.dialects.json_body import MAX_VALUES
 from service.errors import BadRequestError
 from service.identity import single_header
+from service.offload import offload
 from service.record import Record
 from service.settings import Settings
 
@@ -83,7 +84,8 @@ class Client:
 
         raw = await read_body(self.headers, self._receive, self._settings, hold)
         if len(raw) > _WEIGHED_FROM:
-            hold(_VALUE_BYTES * min(sum(map(raw.count, b"{[,")), MAX_VALUES))
+            values = await offload(len(raw), lambda: sum([raw.count(mark) for mark in b"{[,"]))
+            hold(_VALUE_BYTES * min(values, MAX_VALUES))
         return raw
 
     def watch(self, on_leaving: Callable[[], object]) -> None:

@@ -14,6 +14,7 @@ from guards.conversation import Conversation
 from service import policy
 from service.errors import UnavailableError
 from service.identity import Identity
+from service.offload import offload
 from service.record import Record
 from service.settings import Settings
 from service.store.base import MARK_SIZE, Action, Entry, Escalation, Standing, Stream, StreamStore
@@ -63,13 +64,18 @@ class Decider:
             await self.decide(case, states, [await watch.screen.text(conversation)])
         return record
 
-    async def admit(self, record: Record, watch: Watch, stream: Stream, salt: bytes = b"") -> Case:
+    async def admit(
+        self, record: Record, watch: Watch, stream: Stream, salt: bytes = b"", size: int = 0
+    ) -> Case:
         """Refuse what can be refused before the model does any work.
 
         `salt` tells apart requests whose conversations are equal, but not their images.
+        `size` is that of the request's body.
         """
         record.stream, record.model, record.bundle = stream, watch.model, watch.name
-        chains = [self.identity.chain(each, salt) for each in record.conversations]
+        chains = await offload(
+            size, lambda: [self.identity.chain(each, salt) for each in record.conversations]
+        )
         case = Case(record, watch, chains)
         started = time.perf_counter()
         try:

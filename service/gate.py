@@ -13,6 +13,7 @@ from service.dialects import with_model
 from service.dialects.base import Call
 from service.errors import BadRequestError, UnavailableError
 from service.identity import credential_of
+from service.offload import offload
 from service.record import Record
 from service.reply_relay import CheckedReply
 from service.runtime import Runtime
@@ -154,14 +155,19 @@ class Gate:
         user = identity.user_of(self._headers, call)
         stream = identity.stream(credential_of(self._headers), user)
         record.conversations = call.conversations
-        salt = hashlib.blake2b(call.raw).digest() if call.unread else b""
-        self._case = await runtime.decider.admit(record, watch, stream, salt)
+        size, salt = len(call.raw), b""
+        if call.unread:
+            salt = await offload(size, lambda: hashlib.blake2b(call.raw).digest())
+        self._case = await runtime.decider.admit(record, watch, stream, salt, size)
         return self._case
 
     def _switched_off(self, call: Call) -> bool:
         """Comes first, so that it works while the model is down and when failing open."""
         runtime, record = self._runtime, self._record
-        stream = runtime.decider.identity.stream(credential_of(self._headers), None)
+        identity = runtime.decider.identity
+        if not runtime.controls.any_off:
+            return False
+        stream = identity.stream(credential_of(self._headers), None)
         served = runtime.find(call.model)
         names = {call.model, served.bundle.manifest.model} if served else {call.model}
         if any(runtime.controls.is_off(name, stream.credential) for name in names):

@@ -13,6 +13,7 @@ from service.dialects import CHAT, DIALECTS, parse_call, stream_error
 from service.dialects.base import Dialect
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.gate import Gate
+from service.offload import offload
 from service.record import Record
 from service.refusal import refusal
 from service.runtime import Runtime
@@ -24,7 +25,6 @@ PASSABLE = (
     *("/rerank", "/v1/rerank", "/v2/rerank", "/tokenize", "/detokenize"),
     "/v1/messages/count_tokens",
 )
-PARSED_OFF_LOOP = 256 * 2**10  # bytes
 _RETRY = (b"retry-after", b"1")
 _UNAVAILABLE = "The guardrail cannot check this request now. Try again shortly."
 
@@ -97,10 +97,7 @@ class Proxy:
         settings, call = self._settings, None
         try:
             started = time.perf_counter()
-            if len(raw) > PARSED_OFF_LOOP:
-                call = await asyncio.to_thread(parse_call, dialect, raw, settings.limits)
-            else:
-                call = parse_call(dialect, raw, settings.limits)
+            call = await offload(len(raw), lambda: parse_call(dialect, raw, settings.limits))
             record.spent("parse", started)
             await gate.open(call)
         except Exception as error:

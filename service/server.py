@@ -25,6 +25,7 @@ from threadpoolctl import threadpool_limits
 from service.admin import create_admin_app
 from service.connection import Connection
 from service.errors import SetupError
+from service.offload import SWITCH_SECONDS
 from service.proxy import Proxy
 from service.runtime import Runtime
 from service.settings import Settings
@@ -80,6 +81,7 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
 async def _work(settings: Settings, sockets: list[socket.socket], shared: Path) -> None:
     # One request's matrices are small: more threads would only spin.
     threadpool_limits(1, user_api="blas")
+    sys.setswitchinterval(SWITCH_SECONDS)
     telemetry = Telemetry(shared)
     runtime = Runtime(settings, telemetry)
     try:

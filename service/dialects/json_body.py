@@ -1,5 +1,6 @@
 """JSON that we and the upstream are sure to read alike, at a bounded cost."""
 
+import gc
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ def load(raw: bytes, nesting: int) -> Any:
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
         _limit_values(raw)
     try:
-        value = orjson.loads(raw)
+        value = _parse(raw)
         if containers > nesting:
             _limit_nesting(value, nesting)
         again = orjson.dumps(value)
@@ -40,6 +41,15 @@ def load(raw: bytes, nesting: int) -> Any:
     if again.count(b":") != _colons(raw):
         raise BadRequestError("An object in the body has the same key twice.", "duplicate_key")
     return value
+
+
+def _parse(raw: bytes) -> Any:
+    """No other request runs meanwhile, and collections would take most of the time."""
+    gc.disable()
+    try:
+        return orjson.loads(raw)
+    finally:
+        gc.enable()
 
 
 def _colons(raw: bytes) -> int:

@@ -44,6 +44,10 @@ class Controls:
         self._off = {(switch.scope, switch.name) for switch in orders.switches}
         return orders
 
+    @property
+    def any_off(self) -> bool:
+        return bool(self._off)
+
     def is_off(self, model: str, credential: str) -> bool:
         return ("model", model) in self._off or ("credential", credential) in self._off
 

@@ -1,0 +1,17 @@
+"""Keeps the work on one large body from stalling the worker's other requests."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+LARGE = 128 * 2**10  # bytes; below this the work is over in about the time that a thread takes
+# The loop gives up the interpreter at every system call, and by default would then wait 5 ms for
+# a busy thread to give it back.
+SWITCH_SECONDS = 0.0002
+
+
+async def offload(size: int, work: Callable[[], T]) -> T:
+    """Do work whose cost grows with a body of this many bytes."""
+    return await asyncio.to_thread(work) if size > LARGE else work()
