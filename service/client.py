@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers
+from service.connection import LOST
 from service.dialects.json_body import MAX_VALUES
 from service.errors import BadRequestError
 from service.identity import single_header
@@ -69,7 +70,8 @@ class Client:
         self._receive, self._send = receive, send
         self._record = record
         self._settings = settings
-        self._watcher: asyncio.Task[None] | None = None
+        self._lost: asyncio.Future[None] = scope[LOST]
+        self._on_leaving: Callable[[], object] | None = None
 
     async def read(self, budget: Budget) -> bytes:
         limits = self._settings.limits
@@ -90,17 +92,17 @@ class Client:
 
     def watch(self, on_leaving: Callable[[], object]) -> None:
         """Call back if the client hangs up, or is dropped because it stopped reading."""
-
-        async def wait() -> None:
-            await self._receive()
-            self.left = True
-            on_leaving()
-
-        self._watcher = asyncio.create_task(wait())
+        self._on_leaving = on_leaving
+        self._lost.add_done_callback(self._leave)
 
     def unwatch(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        self._on_leaving = None
+        self._lost.remove_done_callback(self._leave)
+
+    def _leave(self, _: object) -> None:
+        if self._on_leaving:  # a call that was already on its way cannot be taken back
+            self.left = True
+            self._on_leaving()
 
     async def answer(self, status: int, headers: Headers, body: bytes) -> None:
         await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
@@ -130,4 +132,3 @@ class Client:
 
     async def end(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": body})
-        self.unwatch()  # the server reports the end of a response as a disconnect

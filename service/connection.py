@@ -7,6 +7,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 HEAD_BYTES = 2**16
+LOST = "persist3.lost"  # in a request's scope: a future that is done once its connection is gone
 _BAD_HEAD = f"The request is not valid HTTP, or its headers are over {HEAD_BYTES} bytes."
 
 
@@ -52,6 +53,7 @@ class Connection(HttpToolsProtocol):
         self._patience = patience
         self._head_bytes = 0  # received since the last byte of a body
         self._deaf = False
+        self._lost: asyncio.Future[None] = self.loop.create_future()
         # As of the last look: the bytes that waited to leave, and whether a request was owed.
         self._unsent = 0
         self._owing = True
@@ -62,6 +64,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._lost.set_result(None)
         super().connection_lost(exc)
 
     def resume_writing(self) -> None:
@@ -91,6 +94,7 @@ class Connection(HttpToolsProtocol):
             self._deaf, self.cycle.keep_alive = True, False
             raise _StopParsingError
         super().on_message_begin()
+        self.scope[LOST] = self._lost  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         # What came in one piece may have been the head and much of the body.
@@ -105,6 +109,10 @@ class Connection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self.flow.resume_reading()  # a large body pauses it, and we would miss the client's leaving
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn starts nothing, and leaves it to `_decline_upgrade`

@@ -83,7 +83,6 @@ class Upstream:
         if sent.get("authorization"):
             # That one names the stream, so the upstream must not accept the request on the other.
             sent.popall("x-api-key", None)
-        sent.update(_ALWAYS)
         if extra:
             sent.update(extra)
         url = self._urls.get(path) or self._urls.setdefault(path, URL(self.root + path))
@@ -145,6 +144,7 @@ class Upstream:
                 timeout=aiohttp.ClientTimeout(
                     sock_connect=self._deadlines.connect, sock_read=self._deadlines.silence
                 ),
+                headers=_ALWAYS,
                 cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookie is not another's
                 auto_decompress=False,
                 skip_auto_headers=("user-agent", "accept"),
