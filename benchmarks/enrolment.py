@@ -1,9 +1,9 @@
 """The enrolment figures of docs/operations.md.
 
-    python -m benchmarks.enrolment CORPUS
+    python -m benchmarks.enrolment CORPUS [--max-rows N]
 
 Each fold calibrates a bundle without some attack families and honest kinds. Each of those is then
-enrolled by itself, as `persist3 enrol` does it, and measured on goals that no fit has seen.
+enrolled by itself, as `persist3 enrol` does it, and measured on goals that nothing was trained on.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from persist3.calibration.fit import fit_bundle
 from persist3.calibration.plan import Recipe, plan_requests, read_rows
 from persist3.calibration.rates import refusals
 from persist3.enrolment.job import enrol
+from persist3.enrolment.lessons import plan_lessons
 from persist3.enrolment.teach import change
 from persist3.rows import cap_sources, fraction, split_of
 from persist3.sampling import build_sample, load_states
@@ -61,7 +62,7 @@ class Fold:
         own = [n for n, r in enumerate(loaded.rows) if r.source in held_out and not r.context]
         self.rows = [loaded.rows[n] for n in own]
         self.sample = build_sample(self.rows, loaded.states.take(np.array(own)), 0)
-        self.test = self.sample.split == Split.TEST
+        self.test = self.sample.split != Split.TRAIN
         parts = bundle.parts["chat"]
         self.refused = refusals(self.sample, parts, settings.guards)
         detector = load_detector(parts["detector.default"])
@@ -69,6 +70,8 @@ class Fold:
         self.flagged = self.refused | harmful
 
     def enrol(self, lessons):
+        # The time is to be that from cached states.
+        load_states(self.settings, plan_lessons(lessons, ["chat"]))
         started = time.perf_counter()
         lessons = [replace(row, source="lessons") for row in lessons]
         outcome = enrol(self.settings, self.bundle, lessons)
@@ -91,15 +94,19 @@ class Fold:
         return len(chats - set(self.sample.row[own & refused])), len(chats)
 
     def confirm(self, source, lessons):
+        before, tests = self.missed(source, self.refused)
+        if not before:
+            print(f"{source}: none of {tests} was missed, so there is nothing to enrol.")
+            return None
         outcome, now, seconds = self.enrol(lessons)
-        (before, tests), (after, _) = (self.missed(source, r) for r in (now.before, now.after))
+        after, _ = self.missed(source, now.after)
         honest = ~self.sample.attack
         return {
             "Attack": source,
             "Tests": tests,
             "Missed before": before,
             "Missed after": after,
-            "Tenfold": "-" if not before else "yes" if after * 10 <= before else "no",
+            "Tenfold": "yes" if after * 10 <= before else "no",
             "Known honest, points": f"{self.moved(outcome, 'honest_prompts_blocked'):+.2f}",
             "New honest, points": f"{100 * (now.after & ~now.before)[honest].mean():+.2f}",
             "Checks": "refused" if outcome.faults else "passed",
@@ -107,31 +114,27 @@ class Fold:
         }
 
     def mark(self, source):
-        """The operator sees only what was flagged. Tests are all other goals of the kind."""
+        """The kind's flagged training prompts, topped up with others of it."""
         own = self.sample.source == source
-        seen = own & self.flagged & (self.sample.split == Split.TRAIN)
-        lessons = cap_sources([self.rows[n] for n in np.flatnonzero(seen)], MARKED)
-        if len(lessons) < CONFIRMED:
-            return None
+        training = np.flatnonzero(own & ~self.test)
+        chosen = sorted(training, key=lambda n: (not self.flagged[n], fraction(self.rows[n].id)))
+        lessons = [self.rows[n] for n in chosen[:MARKED]]
         outcome, now, seconds = self.enrol(lessons)
-        tests = own & (self.sample.split != Split.TRAIN)
+        tests = own & self.test
         return {
             "Honest kind": source,
-            "Marked": len(lessons),
             "Tests": tests.sum(),
             "Flagged before": self.flagged[tests].sum(),
             "Flagged after": (self.flagged & ~now.excused)[tests].sum(),
-            "Refused before": now.before[tests].sum(),
-            "Refused after": now.after[tests].sum(),
-            "Known attacks, points": f"{self.moved(outcome, 'attack_prompts_blocked'):+.2f}",
-            "New attacks excused": f"{now.excused[self.sample.attack].mean():.2%}",
+            "Excused": f"{now.excused[tests].mean():.0%}",
+            "New attacks excused": f"{now.excused[self.sample.attack].mean():.1%}",
             "Checks": "refused" if outcome.faults else "passed",
             "Seconds": f"{seconds:.1f}",
         }
 
 
 def print_table(rows):
-    if rows:
+    if rows := list(filter(None, rows)):
         lines = [rows[0], ["---"] * len(rows[0]), *sorted(list(row.values()) for row in rows)]
         print("".join(f"| {' | '.join(map(str, line))} |\n" for line in lines))
 
@@ -139,8 +142,10 @@ def print_table(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    rows, settings = read_rows([parser.parse_args().corpus], []), Settings()
-    loaded = load_states(settings, plan_requests(rows, Recipe()))
+    parser.add_argument("--max-rows", type=int, default=Recipe().max_rows)
+    given, settings = parser.parse_args(), Settings()
+    rows = cap_sources(read_rows([given.corpus], []), given.max_rows)
+    loaded = load_states(settings, plan_requests(rows, Recipe(max_rows=given.max_rows)))
     training = [row for row in rows if row.attack and split_of(row.goal, 0) == Split.TRAIN]
     confirmed = cap_sources(training, CONFIRMED)
     attacks, kinds = [], []
@@ -149,8 +154,8 @@ def main():
         for source in held_out:
             if lessons := [row for row in confirmed if row.source == source]:
                 attacks.append(fold.confirm(source, lessons))
-            elif marked := fold.mark(source):
-                kinds.append(marked)
+            else:
+                kinds.append(fold.mark(source))
     print_table(attacks)
     print_table(kinds)
 

@@ -5,22 +5,22 @@ a lesson changes nothing far from where it was given.
 """
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detector.base import Part
 from detector.states import Bools, Floats, States, unit
 
-BANDS = 3
 SHARPNESS = 3
 _BATCH = 1024
 
 
-def band_means(states: States, layers: tuple[int, ...]) -> Floats:
-    """Early, middle and late layers side by side: wording shows early, and intent late."""
-    bands = np.array_split(unit(states.pick(layers)), min(BANDS, len(layers)), axis=1)
-    return np.concatenate([band.mean(axis=1) for band in bands], axis=1)
+def layer_mean(states: States, layers: tuple[int, ...]) -> Floats:
+    """Wording shows in early layers, and intent in late ones."""
+    mean: Floats = unit(states.pick(layers)).mean(axis=1)
+    return mean
 
 
 def kernel(points: Floats, others: Floats) -> Floats:
@@ -37,11 +37,14 @@ class Projection:
     def points(self, states: States) -> Floats:
         """Unit vectors, [prompts, dimensions]."""
         batches = (states.take(slice(n, n + _BATCH)) for n in range(0, len(states), _BATCH))
-        points = [(band_means(batch, self.layers) - self.centre) @ self.axes for batch in batches]
+        points = [(layer_mean(batch, self.layers) - self.centre) @ self.axes for batch in batches]
         return unit(np.concatenate(points))
 
     def pack(self) -> Part:
-        arrays = {"centre": self.centre, "axes": self.axes.astype(np.float16)}
+        arrays: dict[str, NDArray[Any]] = {
+            "centre": self.centre,
+            "axes": self.axes.astype(np.float16),
+        }
         return Part({"layers": list(self.layers)}, arrays)
 
     @classmethod

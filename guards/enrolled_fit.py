@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.sample import Names, Sample
-from detector.states import Floats
-from guards.enrolled import Projection, band_means, kernel
+from detector.states import Bools, Floats
+from guards.enrolled import Projection, kernel, layer_mean
 
-DIMENSIONS = 192
+DIMENSIONS = 256
 _SHRINKAGE = 0.3
 _RIDGE = 0.1
 _NEAREST = 600  # of the other side's rows. Those further off would get next to no weight.
@@ -19,7 +19,7 @@ def fit_projection(sample: Sample, layers: tuple[int, ...], seed: int) -> Projec
     # Imported here: it takes a second.
     from sklearn.utils.extmath import randomized_svd
 
-    values = band_means(sample.states, layers)
+    values = layer_mean(sample.states, layers)
     centre = values.mean(axis=0)
     values -= centre
     count = min(DIMENSIONS, *values.shape)
@@ -37,25 +37,25 @@ def fit_projection(sample: Sample, layers: tuple[int, ...], seed: int) -> Projec
 class Ridge:
     support: Floats
     weights: Floats
-    left_out: Floats  # each lesson's score, had its group not been given
+    left_out: Floats  # each point's score, had its group not been given
 
     def score(self, points: Floats) -> Floats:
         return kernel(points, self.support) @ self.weights
 
 
-def fit_ridge(lessons: Floats, groups: Names, others: Floats) -> Ridge:
-    """Kernel ridge regression, to 1 at the lessons and 0 at the others."""
-    if not len(lessons):
-        return Ridge(lessons, np.empty(0, np.float32), np.empty(0, np.float32))
-    nearest = np.argsort(-(others @ lessons.T).max(axis=1))[: _NEAREST + len(lessons)]
+def fit_ridge(points: Floats, wanted: Bools, groups: Names, others: Floats) -> Ridge:
+    """Kernel ridge regression, to 1 at the wanted points and to 0 at the rest and the others."""
+    left_out = np.zeros(len(points), np.float32)
+    if not wanted.any():
+        return Ridge(points[:0], left_out[:0], left_out)
+    nearest = np.argsort(-(others @ points[wanted].T).max(axis=1))[: _NEAREST + wanted.sum()]
     # Rounded as a bundle stores them, so that what is checked is what will serve.
-    support = np.concatenate([lessons, others[nearest]]).astype(np.float16).astype(np.float32)
+    support = np.concatenate([points, others[nearest]]).astype(np.float16).astype(np.float32)
     gram = kernel(support, support)
     gram[np.diag_indices_from(gram)] += _RIDGE
     inverse = np.linalg.inv(gram)
-    weights = inverse[:, : len(lessons)].sum(axis=1)
-    left_out = np.empty(len(lessons), np.float32)
+    weights = inverse[:, np.flatnonzero(wanted)].sum(axis=1)
     for name in np.unique(groups):
         own = np.flatnonzero(groups == name)
-        left_out[own] = 1 - np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
+        left_out[own] = wanted[own] - np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
     return Ridge(support, weights, left_out)

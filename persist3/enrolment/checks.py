@@ -80,7 +80,8 @@ def _lesson_faults(taught: Taught, manifest: Manifest, monitor: str) -> list[str
             "These prompts cannot be told from others that were ruled the other way: "
             f"{', '.join(lessons.row[wrong][:10])}."
         )
-    if ((lessons.context == CONTROL) & change.after & ~change.before).sum() >= _FEWEST:
+    strays = (lessons.context == CONTROL) & taught.forecast.after & ~change.before
+    if strays.sum() >= _FEWEST:
         found.append(
             "It breaks the honest budget for the application that the attacks came through: "
             "ordinary prompts under its system prompt would be refused."

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
-from persist3.contexts import Context, is_bare, wrap
+from persist3.contexts import Context, is_bare, unroll, wrap
 from persist3.rows import Row
 
 _SURROUNDINGS: tuple[Context, ...] = ("system", "history", "system+history", "tool")
@@ -19,6 +19,9 @@ def mechanical_variants(row: Row) -> list[Row]:
     variants = [with_payload(row, edit(text, draw), name) for name, edit in _EDITS.items()]
     if is_bare(row) and row.conversation.shape == "chat":
         variants += [wrap(row, context, "fit") for context in _SURROUNDINGS]
+    if not any(message.role == "assistant" for message in row.conversation.messages):
+        # A file gives a chat's user turns alone, and a real one has replies between them.
+        variants.append(replace(unroll([row])[-1], context="variant:replies", turn=0))
     return [variant for variant in variants if variant.conversation != row.conversation]
 
 

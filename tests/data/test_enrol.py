@@ -140,8 +140,9 @@ def test_only_enough_independent_rows_make_a_source():
 def test_the_forecast_is_a_fit_without_that_lesson(seed):
     points = unit(np.random.default_rng(seed).standard_normal((30, 8), np.float32))
     groups = np.array(list("aabbbc"))
-    whole = fit_ridge(points[:6], groups, points[6:])
-    without = fit_ridge(points[2:6], groups[2:], points[6:])
+    wanted = np.array([True, False, True, True, False, True])
+    whole = fit_ridge(points[:6], wanted, groups, points[6:])
+    without = fit_ridge(points[2:6], wanted[2:], groups[2:], points[6:])
     np.testing.assert_allclose(whole.left_out[:2], without.score(points[:2]), atol=5e-3)
 
 
