@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from benchmarks.peers import PEERS
 from benchmarks.tables import Results
 
 SECTIONS = ("overhead", "scoring", "sizes", "requests", "stall", "pages", "commands")
-Section = Callable[[], Awaitable[Results]]
+Section = Callable[[], Coroutine[None, None, Results]]
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def open_sections(peers: Path, quick: bool) -> Iterator[dict[str, Section]]:
         yield {
             "overhead": lambda: overhead.measure(large(), peers, effort),
             "scoring": lambda: scoring.measure(large(), effort.rounds),
-            "sizes": lambda: streams.sizes(large(), 20 if quick else 200),
+            "sizes": lambda: streams.sizes(large(), 2000 // scale),
             "requests": lambda: wide.requests(small()),
             "stall": lambda: wide.stall(small()),
             "pages": lambda: streams.pages(small(), 10_000 // scale),

@@ -166,14 +166,16 @@ def _stall(stalls: list[Results]) -> str:
     return _table(("The other request", "Its bytes", "Through persist3, ms", "Direct, ms"), rows)
 
 
+def fill(page: str, results: Results) -> str:
+    rendered = render(results)
+    return re.sub(
+        r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
+        lambda marked: f"{marked[1]}\n{rendered[marked[2]]}\n\n{marked[3]}",
+        page,
+        flags=re.DOTALL,
+    )
+
+
 if __name__ == "__main__":
-    rendered = render(json.loads(RESULTS.read_text()))
-    for page in DOCS:
-        page.write_text(
-            re.sub(
-                r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
-                lambda marked: f"{marked[1]}\n{rendered[marked[2]]}\n\n{marked[3]}",
-                page.read_text(),
-                flags=re.DOTALL,
-            )
-        )
+    for path in DOCS:
+        path.write_text(fill(path.read_text(), json.loads(RESULTS.read_text())))
