@@ -25,7 +25,7 @@ Decision = Literal[
     "abandoned",  # the client left before the decision
 ]
 Cause = Literal["guard", "escalation", "campaign", "conversation", "reply", "switch"]
-Stage = Literal["parse", "store", "states", "guards", "detector", "reply", "total"]
+Stage = Literal["parse", "store", "states", "guards", "detector", "total"]
 
 
 @dataclass(slots=True)
