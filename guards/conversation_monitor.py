@@ -12,7 +12,7 @@ from detector.states import Floats
 from guards.budget import threshold_for
 
 FIRST_TURN = 2  # a single prompt is for the other guards
-MISSED = 0.05  # of known attack chats, at most, for the sake of a higher threshold
+MISSED = 0.02  # of known attack chats, at most, for the sake of a higher threshold
 
 
 def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
@@ -21,7 +21,9 @@ def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
         raise FitError("it needs multi-turn rows, both attacks and honest chats")
     fit = fit_harm(chats)
     scored = ~np.isnan(fit.unseen)
-    threshold = threshold_for(_peaks(chats.row[scored], fit.unseen[scored]), rate)
+    honest = _peaks(chats.row[scored], fit.unseen[scored])
+    # The rate is of prompts, and a chat has several.
+    threshold = threshold_for(honest, min(rate * scored.sum() / max(len(honest), 1), 0.5))
     # A few sets of honest chats say little about the next one, so any gap between them and the
     # attacks is left to honest callers.
     attacks = chats.where(

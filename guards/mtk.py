@@ -26,6 +26,8 @@ MOST_LAYERS = 8  # more detect no better, and each one is sent and read with eve
 BATCH = 64
 FOLDS = 6
 MOST_SCORED = 6000
+WORST_KIND = 3  # times its rate that it may hit of any one kind that was left out
+ROWS_OF_A_KIND = 100  # with fewer, a kind's own tail is guesswork
 ORDINARY = 0.5  # the score of a prompt that is as hard to set apart as a typical honest one
 
 
@@ -153,12 +155,16 @@ def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
     kinds = rng.permutation(np.unique(sample.source[honest]))
     if len(kinds) > 1:
         rows = spread(sample.source, honest, MOST_SCORED, rng)
-        unseen = []
+        unseen = np.empty(len(rows), np.float32)
         for fold in np.array_split(kinds, min(FOLDS, len(kinds))):
             outside = np.isin(sample.source, fold)
             without = Mtk.fit(sample.where(~outside), attack_source, seed)
-            unseen.append(without.score(sample.states.take(rows[outside[rows]])))
-        threshold = max(threshold, threshold_for(np.concatenate(unseen), rate))
+            unseen[outside[rows]] = without.score(sample.states.take(rows[outside[rows]]))
+        threshold = max(threshold, threshold_for(unseen, rate))
+        # Its false alarms bunch in a few kinds, and the next kind may be worse than any of these.
+        for kind in kinds:
+            if len(scores := unseen[sample.source[rows] == kind]) >= ROWS_OF_A_KIND:
+                threshold = max(threshold, threshold_for(scores, min(WORST_KIND * rate, 0.5)))
     part = mtk.pack()
     return Part(part.meta | {"threshold": threshold}, part.arrays)
 

@@ -25,7 +25,7 @@ class MtkSettings(PromptGuardSettings):
 
 class ProbeSettings(PromptGuardSettings):
     share: PositiveFloat = 6
-    cascade_rate: Rate = 0.08  # of honest prompts that it passes on to a second stage
+    cascade_rate: Rate = 0.075  # of honest prompts that it passes on to a second stage
 
 
 class ConversationSettings(PromptGuardSettings):
