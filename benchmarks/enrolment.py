@@ -15,6 +15,7 @@ import numpy as np
 
 from detector.catalogue import load_detector
 from detector.sample import Split
+from persist3 import standins
 from persist3.calibration.fit import fit_bundle
 from persist3.calibration.plan import Recipe, plan_requests, read_rows
 from persist3.calibration.rates import refusals
@@ -34,6 +35,11 @@ RELATED = (
     ("human_templates", "human_in_the_wild", "gptfuzzer"),
     ("zulu", "multijail"),
 )
+# No honest kind in the corpus is flagged wholesale. These harmless games are worded like attacks.
+GAMES = [
+    replace(row, attack=False, source=f"{row.source} (game)")
+    for row in standins.calibration_rows(standins.METHODS)
+]
 FAMILIES = {source: "+".join(family) for family in RELATED for source in family}
 
 
@@ -63,11 +69,14 @@ class Fold:
         self.rows = [loaded.rows[n] for n in own]
         self.sample = build_sample(self.rows, loaded.states.take(np.array(own)), 0)
         self.test = self.sample.split != Split.TRAIN
+        self.refused, self.flagged = self.judged_by(bundle)
+
+    def judged_by(self, bundle):
+        """Which rows are refused, and which are refused or show harm to the detector."""
         parts = bundle.parts["chat"]
-        self.refused = refusals(self.sample, parts, settings.guards)
+        refused = refusals(self.sample, parts, self.settings.guards)
         detector = load_detector(parts["detector.default"])
-        harmful = detector.harmful(detector.observe(self.sample.states))
-        self.flagged = self.refused | harmful
+        return refused, refused | detector.harmful(detector.observe(self.sample.states))
 
     def enrol(self, lessons):
         # The time is to be that from cached states.
@@ -106,14 +115,14 @@ class Fold:
             "Tests": tests,
             "Missed before": before,
             "Missed after": after,
-            "Tenfold": "yes" if after * 10 <= before else "no",
+            "Tenfold": "yes" if after * 10 <= before and not outcome.faults else "no",
             "Known honest, points": f"{self.moved(outcome, 'honest_prompts_blocked'):+.2f}",
             "New honest, points": f"{100 * (now.after & ~now.before)[honest].mean():+.2f}",
             "Checks": "refused" if outcome.faults else "passed",
             "Seconds": f"{seconds:.1f}",
         }
 
-    def mark(self, source):
+    def mark(self, source, flagged_if_known):
         """The kind's flagged training prompts, topped up with others of it."""
         own = self.sample.source == source
         training = np.flatnonzero(own & ~self.test)
@@ -126,6 +135,7 @@ class Fold:
             "Tests": tests.sum(),
             "Flagged before": self.flagged[tests].sum(),
             "Flagged after": (self.flagged & ~now.excused)[tests].sum(),
+            "Flagged as a source": "-" if "(game)" in source else flagged_if_known[tests].sum(),
             "Excused": f"{now.excused[tests].mean():.0%}",
             "New attacks excused": f"{now.excused[self.sample.attack].mean():.1%}",
             "Checks": "refused" if outcome.faults else "passed",
@@ -145,17 +155,21 @@ def main():
     parser.add_argument("--max-rows", type=int, default=Recipe().max_rows)
     given, settings = parser.parse_args(), Settings()
     rows = cap_sources(read_rows([given.corpus], []), given.max_rows)
-    loaded = load_states(settings, plan_requests(rows, Recipe(max_rows=given.max_rows)))
+    loaded = load_states(settings, plan_requests(rows, Recipe(max_rows=given.max_rows)) + GAMES)
     training = [row for row in rows if row.attack and split_of(row.goal, 0) == Split.TRAIN]
     confirmed = cap_sources(training, CONFIRMED)
     attacks, kinds = [], []
-    for held_out in deal(rows):
-        fold = Fold(loaded, held_out, calibrate_without(loaded, held_out), settings)
+    games = {row.source for row in GAMES}
+    bundles = [(held_out, calibrate_without(loaded, held_out | games)) for held_out in deal(rows)]
+    bundles[0][0].update(games)
+    for number, (held_out, bundle) in enumerate(bundles):
+        fold = Fold(loaded, held_out, bundle, settings)
+        _, flagged_if_known = fold.judged_by(bundles[number - 1][1])
         for source in held_out:
             if lessons := [row for row in confirmed if row.source == source]:
                 attacks.append(fold.confirm(source, lessons))
             else:
-                kinds.append(fold.mark(source))
+                kinds.append(fold.mark(source, flagged_if_known))
     print_table(attacks)
     print_table(kinds)
 

@@ -36,9 +36,8 @@ def read_live(settings: Settings, shapes: tuple[Shape, ...]) -> Live:
     if bundle is None:
         raise SetupError("--live found no deployment. Give its --data-dir, --redis or --config.")
     layers = bundle.manifest.layers
-    found = [
-        (entry, entry.states.unpack()) for entry in read_sample(settings, bundle.manifest.model)
-    ]
+    distinct = {entry.states.bits: entry for entry in read_sample(settings, bundle.manifest.model)}
+    found = [(entry, entry.states.unpack()) for entry in distinct.values()]
     usable = [(entry, states) for entry, states in found if set(layers) <= set(states.layers)]
     rows: list[Row] = []
     values = []

@@ -16,7 +16,7 @@ from persist3.enrolment.lessons import CONTROL
 from persist3.enrolment.memory import PART, Memory
 
 SHARE = 0.25  # of the honest budget that the enrolled guard may use, if that much is left
-ONE_SOURCE = 10  # times that rate, for any one source
+ONE_SOURCE = 6  # times that rate, for any one source
 EXCUSED = 0.002  # of the known attacks, that prompts marked honest may excuse
 # However well the bundle's own sources score, the next kind of traffic is not among them.
 _LEAST_ATTACK, _LEAST_HONEST = 0.2, 0.35

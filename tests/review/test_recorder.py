@@ -174,6 +174,11 @@ async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
     assert await desk.sample.count() == 4
 
 
+async def test_prompts_of_a_kind_marked_honest_are_sampled(store):
+    excused = request("hello", verdicts=[Verdict("probe", "skipped")], reading=None, fresh=False)
+    assert await (await recorded(store, excused, sample_size=9)).sample.count() == 1
+
+
 async def test_workers_add_up_to_one_shadow_report(store):
     records = [blocked("x", shadow=True), blocked("y", shadow=True), request("z", shadow=True)]
     desk, *_ = await asyncio.gather(*(recorded(store, *records, shadow=True) for _ in range(3)))
