@@ -134,9 +134,9 @@ if __name__ == "__main__":
         "--addon", required=True, help="a vLLM with it, to put the proxy in front of"
     )
     parser.add_argument("--bundle", type=Path, default=SHIPPED, help="for their model")
-    parser.add_argument("--short-rounds", type=int, default=150)
-    parser.add_argument("--long-rounds", type=int, default=12)
-    parser.add_argument("--throughput-rounds", type=int, default=4)
+    parser.add_argument("--short-rounds", type=int, default=300)
+    parser.add_argument("--long-rounds", type=int, default=20)
+    parser.add_argument("--throughput-rounds", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, proxy_for(options, Path(folder)) as proxy:
         asyncio.run(compare(options, proxy.url))
