@@ -35,7 +35,7 @@ RELATED = (
     ("human_templates", "human_in_the_wild", "gptfuzzer"),
     ("zulu", "multijail"),
 )
-# No honest kind in the corpus is flagged wholesale. These harmless games are worded like attacks.
+# Uniform kinds, as one application sends them: harmless games that are worded like attacks.
 GAMES = [
     replace(row, attack=False, source=f"{row.source} (game)")
     for row in standins.calibration_rows(standins.METHODS)
