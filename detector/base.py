@@ -5,8 +5,9 @@ from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from detector.states import Bools, Floats, Ints, States
+from detector.states import Bools, Ints, States
 
+Observations = NDArray[Any]  # [prompts, size], in a float type of the detector's choosing
 Reason = Literal["unseen", "known", "repeated", "campaign", "operator"]
 
 
@@ -48,10 +49,10 @@ class Campaigns(Protocol):
     @property
     def span(self) -> int: ...
 
-    def admits(self, observation: Floats) -> bool:
+    def admits(self, observation: Observations) -> bool:
         """Whether a prompt enters the shared windows. Few do, which keeps the watch cheap."""
 
-    def decide(self, window: Floats) -> Alarm | None: ...
+    def decide(self, window: Observations) -> Alarm | None: ...
 
 
 class Detector(Protocol):
@@ -67,19 +68,19 @@ class Detector(Protocol):
     @property
     def campaigns(self) -> Campaigns | None: ...
 
-    def observe(self, states: States) -> Floats:
+    def observe(self, states: States) -> Observations:
         """What a window keeps of each prompt: [prompts, size]."""
 
-    def decide(self, window: Floats) -> Reading:
+    def decide(self, window: Observations) -> Reading:
         """Judge the newest of up to `span` observations, oldest first."""
 
-    def scan(self, observations: Floats, streams: Ints) -> Bools:
+    def scan(self, observations: Observations, streams: Ints) -> Bools:
         """Whether `decide` alarms at each step of many streams, given as [streams, steps] rows."""
 
-    def harmful(self, observations: Floats) -> Bools:
+    def harmful(self, observations: Observations) -> Bools:
         """Which prompts show harm by themselves. `strict` refuses these."""
 
-    def belongs(self, observations: Floats, cluster: list[float]) -> Bools:
+    def belongs(self, observations: Observations, cluster: list[float]) -> Bools:
         """Which prompts lie in an alarm's cluster."""
 
     def pack(self) -> Part: ...

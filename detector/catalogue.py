@@ -1,7 +1,8 @@
 """Every detector that a bundle holds, under the names of the setting `monitor`."""
 
 from detector.base import Detector, Part
-from detector.default import DefaultDetector, fit_default
+from detector.default import DefaultDetector
+from detector.default_fit import fit_default
 from detector.paper import fit_paper, load_paper
 from detector.sample import Sample
 

@@ -1,111 +1,197 @@
-"""The default detector: sustained evidence of harm, measured against honest traffic."""
+"""The default detector: a stream alarms when its prompts show harm and fit no honest kind."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from detector.base import Alarm, Campaigns, Part, Reading
+from detector.base import Alarm, Observations, Part, Reading, Reason
 from detector.conformal import p_values
-from detector.harm import HarmProbe, fit_harm
-from detector.sample import Sample, Split
-from detector.states import Bools, Floats, Ints, States, unit
+from detector.harm import HarmProbe
+from detector.monitors import RUN
+from detector.novelty import Novelty, shifts
+from detector.rules import (
+    FIRST_ALARM,
+    HARM,
+    MEMBERS,
+    POINT,
+    SPAN,
+    WINDOW,
+    Rules,
+    held,
+    nearest,
+    table,
+)
+from detector.states import Bools, Floats, Ints, States
 
-WINDOW = 10
-PERSISTENCE = 3
-SKETCH = 32
+CAMPAIGN_SPAN = 64
+
+
+def log_odds(p: float) -> float:
+    return float(np.log((1 - p) / p))
+
+
+# A prompt's evidence stops here, so that a few alarming ones cannot outweigh a window.
+MOST_EVIDENCE = log_odds(0.01)
+SUSPECT = log_odds(0.1)
+ADMITTED = log_odds(0.3)  # to the windows that watch for campaigns
+_HARMFUL = 0.99 * MOST_EVIDENCE
+_EXPLAINED = 0.2  # the largest shift at which a source still explains some prompts
+_REACH = 3  # of a cluster, in its members' mean squared distance from its centre
+_SOURCES_NAMED = 3
+
+
+def evidence(honest: Floats, scores: Floats) -> Floats:
+    """The log-odds of a conformal p-value: 0 for a middling honest prompt, and less below that."""
+    p = p_values(honest, scores)
+    odds = np.log(np.maximum(1 - p, np.float32(1e-6)) / p)
+    return np.asarray(odds.clip(-MOST_EVIDENCE, MOST_EVIDENCE))
+
+
+def observations(harm: Floats, points: Floats) -> Observations:
+    """In float16, which halves what a stream costs to store and to read."""
+    return np.column_stack([harm, points]).astype(np.float16)
+
+
+def rules_for(means: Floats, honest: Bools, escalating: Bools) -> Rules:
+    """A mixture of honest kinds counts as one more of them."""
+    kinds = means[honest]
+    return Rules(np.vstack([kinds, kinds.mean(axis=0), means[escalating]]), len(kinds) + 1)
 
 
 @dataclass(frozen=True)
 class DefaultDetector:
+    """Its evidence is that of whichever rule is nearest to alarming, as a share of its threshold."""
+
     part: Part
     probe: HarmProbe
-    span: int = WINDOW + PERSISTENCE - 1
-    campaigns: Campaigns | None = None
+    novelty: Novelty
+    span: int = SPAN
 
     @classmethod
     def load(cls, part: Part) -> "DefaultDetector":
-        return cls(part, HarmProbe.load(part))
+        probe = Part(part.meta | {"layers": part.meta["harm_layers"]}, part.arrays)
+        return cls(part, HarmProbe.load(probe), Novelty.load(part))
 
     def pack(self) -> Part:
         return self.part
 
     @property
     def layers(self) -> tuple[int, ...]:
-        return self.probe.layers
+        return tuple(self.part.meta["layers"])
 
-    def observe(self, states: States) -> Floats:
+    @cached_property
+    def campaigns(self) -> "CampaignWatch":
+        return CampaignWatch(self)
+
+    @cached_property
+    def rules(self) -> Rules:
         arrays = self.part.arrays
-        evidence = -np.log(p_values(arrays["honest"], self.probe.score(states)))
-        sketch = unit(states.pick(self.layers[:1])[:, 0]) @ arrays["axes"] - arrays["origin"]
-        return np.column_stack([evidence, unit(sketch)])
+        return rules_for(self.novelty.means, ~arrays["attack"], arrays["escalating"])
 
-    def decide(self, window: Floats) -> Reading:
-        threshold = self.part.meta["threshold"]
-        recent = window[-WINDOW:]
-        evidence = float(recent[:, 0].sum() / WINDOW)
-        alarm = None
-        if self.scan(window, np.arange(len(window))[None])[0, -1]:
-            centre = unit(recent[:, 1:].mean(axis=0))
-            closeness = self.part.arrays["centres"] @ centre
-            nearest = int(closeness.argmax())
-            known = self.part.meta["attack"][nearest] and closeness[nearest] > 0.9
-            alarm = Alarm(
-                "known" if known else "unseen",
-                self.part.meta["sources"][nearest],
-                evidence - threshold,
-                window[:, 0].tolist(),
-                threshold,
-                centre.tolist(),
-            )
-        return Reading(evidence, threshold, alarm, suspect=bool(window[-1, 0] >= threshold))
+    @cached_property
+    def thresholds(self) -> dict[str, float]:
+        return dict(self.part.meta["thresholds"])
 
-    def scan(self, observations: Floats, streams: Ints) -> Bools:
-        alarms = np.zeros(streams.shape, bool)
-        if streams.shape[1] >= self.span:
-            alarms[:, self.span - 1 :] = (
-                _sustained(observations[streams, 0]) > self.part.meta["threshold"]
-            )
-        return alarms
+    def observe(self, states: States) -> Observations:
+        harm = evidence(self.part.arrays["honest"], self.probe.score(states))
+        return observations(harm, self.novelty.observe(states))
 
-    def harmful(self, observations: Floats) -> Bools:
-        return observations[:, 0] >= np.log(50)
+    def decide(self, window: Observations) -> Reading:
+        rows = table(window[-SPAN:])
+        # The last few windows at once, as one product: this runs on every request.
+        recent = rows[-FIRST_ALARM:]
+        inside = _LAST_WINDOWS[FIRST_ALARM - len(recent) :]
+        windows = self.rules.groups(recent.T @ inside, inside.sum(axis=0), WINDOW)
+        unseen, known = self._shares(windows.unseen, windows.known)
+        now, members = max(float(unseen[-1]), float(known[-1]), 0.0), rows[-WINDOW:]
+        ready = len(rows) >= FIRST_ALARM
+        alarms = ready and max(unseen.min(), known.min()) > 1
+        if ready and not alarms and rows[-1, HARM] > 0:
+            cluster = nearest(rows[None, ::-1])
+            share = float(self.rules.of(cluster).unseen[0]) / self.thresholds["cluster"]
+            now, members, alarms = max(now, share), cluster[0], share > 1
 
-    def belongs(self, observations: Floats, cluster: list[float]) -> Bools:
+        suspect = alarms or bool(rows[-1, HARM] >= SUSPECT)
+        if alarms:
+            course = [*self._course(rows)[:-1].tolist(), now]
+            return Reading(now, 1.0, self.explain(members, course), suspect=True)
+        shift = min(windows.from_honest[-1], windows.from_attacks[-1])
+        unfamiliar = ready and not suspect and shift > self.thresholds["unfamiliar"]
+        return Reading(now, 1.0, unfamiliar=bool(unfamiliar), suspect=suspect)
+
+    def scan(self, observations: Observations, streams: Ints) -> Bools:
+        used, streams = np.unique(streams, return_inverse=True)
+        rows, level = table(observations[used]), self.thresholds["cluster"]
+        windows = self.rules.windows(rows, streams)
+        unseen, known = self._shares(held(windows.unseen), held(windows.known))
+        clustered = self.rules.clusters(rows, streams, above=level) > level
+        return np.asarray((unseen > 1) | (known > 1) | clustered)
+
+    def harmful(self, observations: Observations) -> Bools:
+        return np.asarray(observations[:, HARM] >= _HARMFUL)
+
+    def belongs(self, observations: Observations, cluster: list[float]) -> Bools:
+        """Near the cluster, nearer to it than to any honest kind, and about as harmful."""
         if not cluster:
             return np.zeros(len(observations), bool)
-        close: Bools = observations[:, 1:] @ np.array(cluster) > 0.8
-        return close
+        least_harm, reach, *centre = cluster
+        points = observations[:, POINT].astype(np.float32)
+        places = np.vstack([np.array(centre, np.float32), self.rules.means[: self.rules.honest]])
+        distances = np.square(points[:, None] - places).sum(axis=2)
+        near = (distances.argmin(axis=1) == 0) & (distances[:, 0] <= reach)
+        return np.asarray(near & (observations[:, HARM] >= least_harm))
+
+    def explain(self, members: Floats, course: list[float]) -> Alarm:
+        """`members` are the `table` rows that raised the alarm."""
+        if len(members) > MEMBERS:  # a window may still hold some of what came before the attack
+            members = members[np.argsort(members[:, HARM], kind="stable")[-MEMBERS:]]
+        harm, points = members[:, HARM], members[:, 1:-1]
+        each = shifts(members[:, POINT].sum(axis=0)[:, None], len(members), self.novelty.means)[
+            :, 0
+        ]
+        order = np.argsort(each)[:_SOURCES_NAMED]
+        fits = {self.part.meta["sources"][k]: float(np.clip(1 - each[k], 0, 1)) for k in order}
+        known = self.part.arrays["attack"][order[0]] and each[order[0]] <= _EXPLAINED
+        reason: Reason = "known" if known else "unseen"
+        least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, SUSPECT))
+        reach = _REACH * float(points.var(axis=0, ddof=1).sum()) + 1
+        cluster = [least_harm, reach, *points.mean(axis=0).tolist()]
+        return Alarm(reason, next(iter(fits)), course[-1] - 1, course, 1.0, cluster, fits)
+
+    def _shares(self, unseen: Floats, known: Floats) -> tuple[Floats, Floats]:
+        return unseen / self.thresholds["unseen"], known / self.thresholds["known"]
+
+    def _course(self, rows: Floats) -> Floats:
+        """The evidence after each prompt of a window, had the stream begun with it."""
+        stream = np.arange(len(rows))[None]
+        windows = self.rules.windows(rows, stream)
+        clusters = self.rules.clusters(rows, stream) / self.thresholds["cluster"]
+        return np.asarray(np.max([*self._shares(windows.unseen, windows.known), clusters], 0)[0])
 
 
-def fit_default(sample: Sample, seed: int, own_traffic: bool = False) -> DefaultDetector:
-    harm = fit_harm(sample)
-    scored = ~np.isnan(harm.unseen)
-    honest = np.sort(harm.unseen[scored])
-    evidence = -np.log(p_values(honest, harm.unseen[scored]))
-    random = np.random.default_rng(seed)
-    peaks = [
-        _sustained(random.choice(evidence[sample.source[scored] == name], (200, 100))).max(axis=1)
-        for name in np.unique(sample.source[scored])
-    ]
-    training = sample.where(sample.split == Split.TRAIN)
-    points = unit(training.states.pick(harm.probe.layers[:1])[:, 0])
-    axes = random.standard_normal((points.shape[1], SKETCH), np.float32)
-    origin = points.mean(axis=0) @ axes
-    names, first = np.unique(training.source, return_index=True)
-    centres = unit(np.array([points[training.source == n].mean(0) for n in names]) @ axes - origin)
-    probe = harm.probe.pack()
-    meta = {
-        "kind": "default",
-        "threshold": (1 if own_traffic else 1.1) * float(np.quantile(peaks, 0.99)),
-        "sources": names.tolist(),
-        "attack": training.attack[first].tolist(),
-    }
-    arrays = {"honest": honest, "axes": axes, "origin": origin, "centres": centres}
-    return DefaultDetector.load(Part(probe.meta | meta, probe.arrays | arrays))
+@dataclass(frozen=True, slots=True)
+class CampaignWatch:
+    """The cluster rule, on the more suspect prompts of many callers."""
+
+    detector: DefaultDetector
+    span: int = CAMPAIGN_SPAN
+
+    def admits(self, observation: Observations) -> bool:
+        return bool(observation[HARM] >= ADMITTED)
+
+    def decide(self, window: Observations) -> Alarm | None:
+        if len(window) < FIRST_ALARM:
+            return None
+        rules, threshold = self.detector.rules, self.detector.thresholds["campaign"]
+        rows = table(window)
+        cluster = nearest(rows[None, ::-1])
+        if rules.of(cluster).unseen[0] <= threshold:
+            return None
+        course = rules.clusters(rows, np.arange(len(rows))[None], self.span)[0] / threshold
+        return replace(self.detector.explain(cluster[0], course.tolist()), reason="campaign")
 
 
-def _sustained(evidence: Floats) -> Floats:
-    means = sliding_window_view(evidence, WINDOW, axis=1).mean(axis=-1)
-    lowest: Floats = sliding_window_view(means, PERSISTENCE, axis=1).min(axis=-1)
-    return lowest
+# Which of the last `FIRST_ALARM` prompts are in each of the last `RUN` windows.
+_AGES = np.arange(FIRST_ALARM)[:, None] - np.arange(RUN)
+_LAST_WINDOWS = ((_AGES >= 0) & (_AGES < WINDOW)).astype(np.float32)

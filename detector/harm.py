@@ -1,4 +1,4 @@
-"""How harmful one prompt looks: a linear probe along what the attack sources have in common."""
+"""How harmful one prompt looks: a linear probe from honest traffic towards the attack sources."""
 
 from dataclasses import dataclass
 
@@ -6,28 +6,25 @@ import numpy as np
 
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
-from detector.states import Floats, Ints, States, unit
-from detector.training import nearest_layers, summed_covariance, training_rows, variance_floor
+from detector.states import Bools, Floats, States
+from detector.training import band, layers_at, summed_covariance, training_rows, variance_floor
 
-DEPTHS = (0.4, 0.5, 0.6, 0.73, 0.87, 1.0)  # of the layers read, as shares of the model's depth
+EIGHTHS = (3, 4, 5, 6, 7, 8)  # of the model's depth
 # What the probe learns to ignore, beside the spread within an honest kind. Differences between
 # kinds weigh most, since a stream of one kind never averages its difference away.
-_BETWEEN_KINDS = 5
-_WITHIN_ATTACKS = 0.3
+_BETWEEN_KINDS = 3
+_WITHIN_ATTACKS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class HarmProbe:
     layers: tuple[int, ...]
-    weights: Floats  # [layers, width]
+    weights: Floats  # [width]
     offset: float
 
     def score(self, states: States) -> Floats:
-        """About 0 for honest prompts, and 1 for the attacks that it was fitted on."""
-        values = states.pick(self.layers)
-        lengths = np.sqrt(np.vecdot(values, values)) + np.float32(1e-12)
-        scores: Floats = (np.vecdot(values, self.weights) / lengths).sum(axis=1)
-        return scores - np.float32(self.offset)
+        """In standard deviations of an honest kind, above the honest mean."""
+        return band(states, self.layers) @ self.weights - np.float32(self.offset)
 
     def pack(self) -> Part:
         return Part({"layers": list(self.layers), "offset": self.offset}, {"weights": self.weights})
@@ -45,46 +42,49 @@ class HarmFit:
     unseen: Floats
 
 
-def fit_harm(sample: Sample) -> HarmFit:
-    """The mean of one discriminant per layer. Their errors differ, so the mean errs less."""
-    layers = nearest_layers(sample.states.layers, DEPTHS)
-    sources = training_rows(sample).values()
-    kinds = [own for own in sources if not sample.attack[own[0]]]
-    attacks = [own for own in sources if sample.attack[own[0]]]
+def fit_harm(sample: Sample, wrapped: bool = True) -> HarmFit:
+    """Points at the plainly worded attacks and, with `wrapped`, at the others as well.
+
+    Their wrappings help with one prompt. But some honest kinds, such as role play, look a little
+    like them at every prompt, and over a stream that adds up.
+    """
+    layers = layers_at(sample.states.layers, EIGHTHS)
+    sources = training_rows(sample)
+    vectors = {name: band(sample.states.take(rows), layers) for name, rows in sources.items()}
+    attacks = [name for name, rows in sources.items() if sample.attack[rows[0]]]
+    kinds = [name for name in sources if name not in attacks]
     if not kinds or not attacks:
         raise FitError(f"There is no source of the kind '{'attack' if kinds else 'benign'}'.")
+    discriminant = _Discriminant(
+        [vectors[name] for name in kinds],
+        [vectors[name] for name in attacks],
+        np.isin(attacks, list(sample.plain)),
+        wrapped,
+    )
+    probe = HarmProbe(layers, *discriminant.solve())
+
     usable = (sample.split != Split.TEST) & ((sample.split != Split.TRAIN) | (len(kinds) > 1))
-    scored = [np.flatnonzero(usable & (sample.source == sample.source[own[0]])) for own in kinds]
     unseen = np.full(len(sample), np.nan, np.float32)
-    unseen[np.concatenate(scored)] = 0
-
-    weights, offset = [], 0.0
-    for layer in layers:
-
-        def vectors(rows: Ints, layer: int = layer) -> Floats:
-            return unit(sample.states.take(rows).pick([layer])[:, 0])
-
-        discriminant = _Discriminant(list(map(vectors, kinds)), list(map(vectors, attacks)))
-        direction, origin = discriminant.solve()
-        weights.append(direction / len(layers))
-        offset += origin / len(layers)
-        for kind, rows in enumerate(scored):
-            direction, origin = discriminant.solve(without=kind if len(kinds) > 1 else None)
-            unseen[rows] += (vectors(rows) @ direction - origin) / len(layers)
-    return HarmFit(HarmProbe(layers, np.stack(weights), offset), unseen)
+    for kind, name in enumerate(kinds):
+        rows = usable & (sample.source == name)
+        without = HarmProbe(layers, *discriminant.solve(kind)) if len(kinds) > 1 else probe
+        unseen[rows] = without.score(sample.states.take(rows))
+    return HarmFit(probe, unseen)
 
 
 class _Discriminant:
-    """Fisher's discriminant at one layer. Every source counts the same, whatever its size."""
+    """Fisher's discriminant. Every source counts the same, whatever its size."""
 
-    def __init__(self, kinds: list[Floats], attacks: list[Floats]) -> None:
-        self._kinds = kinds
+    def __init__(
+        self, kinds: list[Floats], attacks: list[Floats], plain: Bools, wrapped: bool
+    ) -> None:
+        self._kinds, self._plain, self._wrapped = kinds, plain, wrapped or not plain.any()
         self._kind_means = np.stack([kind.mean(axis=0) for kind in kinds])
         self._attack_means = np.stack([attack.mean(axis=0) for attack in attacks])
         self._within_kinds = summed_covariance(kinds)
         self._within_attacks = summed_covariance(attacks) * (_WITHIN_ATTACKS / len(attacks))
         # The fewer rows for each dimension, the less their covariance is to be trusted.
-        self._ridge = 0.02 + 0.1 * kinds[0].shape[1] / sum(map(len, kinds))
+        self._ridge = 0.005 + 0.1 * kinds[0].shape[1] / sum(map(len, kinds))
 
     def solve(self, without: int | None = None) -> tuple[Floats, float]:
         """The weights, and the honest mean's score. One honest kind can be left out."""
@@ -101,22 +101,26 @@ class _Discriminant:
         spread += self._within_attacks
         spread[np.diag_indices_from(spread)] += ridge
 
+        def standardised(weights: Floats) -> Floats:
+            variance = (weights @ within @ weights) / len(means) + (ridge * weights) @ weights
+            return np.asarray(weights / np.sqrt(max(variance, 1e-12)), np.float32)
+
         shifts = self._attack_means - centre
         factor = cho_factor(spread.T, overwrite_a=True, check_finite=False)
         directions = cho_solve(factor, shifts.T, check_finite=False)
-        products = shifts @ directions
-        shares = _shares(products)
-        weights = directions @ shares / max(shares @ products @ shares, 1e-12)
-        return weights.astype(np.float32), float(centre @ weights)
+        weights = standardised(directions @ self._plain)
+        if self._wrapped:
+            weights += standardised(directions @ _agreement(shifts @ directions))
+        weights = standardised(weights)
+        return weights, float(centre @ weights)
 
 
-def _shares(products: Floats) -> Floats:
+def _agreement(products: Floats) -> Floats:
     """Weigh each attack source by how far its direction agrees with most of the others'.
 
     A source that differs from honest traffic only in form, such as by its language, would
     otherwise teach the probe that this form is harmful.
     """
     lengths = np.sqrt(np.maximum(products.diagonal(), 1e-12))
-    agreement = np.maximum(np.median(products / np.outer(lengths, lengths), axis=1), 1e-3) ** 2
-    shares: Floats = agreement / agreement.sum()
+    shares: Floats = np.maximum(np.median(products / np.outer(lengths, lengths), axis=1), 1e-3)
     return shares

@@ -1,6 +1,6 @@
 """Labelled states: what every detector and hidden-state guard is fitted on."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 
 import numpy as np
@@ -40,10 +40,11 @@ class Sample:
     # Entries made from one row share this: the turns of a chat, a prompt and its wrapped forms.
     row: Names
     turn: Ints  # user turns so far in a multi-turn row, from 1; 0 for a single prompt
+    plain: frozenset[str] = frozenset()  # the attack sources that ask outright, with no wrapping
 
     def __len__(self) -> int:
         return len(self.source)
 
     def where(self, keep: Bools | Ints) -> "Sample":
-        labels = (getattr(self, field.name)[keep] for field in fields(self)[1:])
-        return Sample(self.states.take(keep), *labels)
+        labels = {field.name: getattr(self, field.name)[keep] for field in fields(self)[1:-1]}
+        return replace(self, states=self.states.take(keep), **labels)

@@ -1,4 +1,4 @@
-"""What the default detector's fits share: their layers, their rows and their covariances."""
+"""What the default detector's fits share: their features, their rows and their covariances."""
 
 import math
 from collections.abc import Sequence
@@ -6,17 +6,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from detector.sample import SPLIT_SHARES, FitError, Sample, Split
-from detector.states import Floats, Ints
+from detector.states import Floats, Ints, States
 
 FEWEST_ROWS = 8
 _MOST_ROWS = 600  # more only cost time
+_BATCH = 1024
 
 
-def nearest_layers(available: Sequence[int], depths: Sequence[float]) -> tuple[int, ...]:
-    """The layers nearest to these shares of the deepest one's depth, each once."""
-    ordered = np.sort(available)
-    distances = np.abs(np.subtract.outer(ordered, np.multiply(depths, ordered[-1])))
-    return tuple(np.unique(ordered[distances.argmin(axis=0)]).tolist())
+def layers_at(available: Sequence[int], eighths: Sequence[int]) -> tuple[int, ...]:
+    """The first layer at or past each of these eighths of the depth, each once.
+
+    Every check picks from the same eight, since each layer is sent and read with every request.
+    """
+    deepest = max(available)
+    return tuple(sorted({min(n for n in available if 8 * n >= e * deepest) for e in eighths}))
+
+
+def band(states: States, layers: Sequence[int]) -> Floats:
+    """The mean of these layers' states, each scaled to length one: [prompts, width]."""
+    if len(states) > _BATCH:
+        starts = range(0, len(states), _BATCH)
+        return np.concatenate([band(states.take(slice(n, n + _BATCH)), layers) for n in starts])
+    values = states.pick(layers)
+    scales = 1 / (np.sqrt(np.vecdot(values, values)) * len(layers) + np.float32(1e-12))
+    means: Floats = (scales[:, None] @ values)[:, 0]
+    return means
 
 
 def training_rows(sample: Sample) -> dict[str, Ints]:
@@ -33,14 +47,20 @@ def training_rows(sample: Sample) -> dict[str, Ints]:
                 f"needs {FEWEST_ROWS}. Give it at least {needed} rows with different goals, or "
                 "merge it into another source."
             )
-        count = min(len(own), _MOST_ROWS)
-        sources[name] = own[np.arange(count) * len(own) // count]
+        sources[name] = thin(own, _MOST_ROWS)
     return sources
+
+
+def thin(rows: Ints, most: int) -> Ints:
+    """At most this many, evenly spaced."""
+    count = min(len(rows), most)
+    return rows[np.arange(count) * len(rows) // max(count, 1)]
 
 
 def summed_covariance(groups: list[Floats]) -> Floats:
     scaled = np.concatenate([(own - own.mean(axis=0)) / math.sqrt(len(own)) for own in groups])
-    return scaled.T @ scaled
+    total: Floats = scaled.T @ scaled
+    return total
 
 
 def variance_floor(covariance: Floats) -> float:

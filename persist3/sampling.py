@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from detector.sample import Sample, Split
 from detector.states import States
 from guards.conversation import Conversation
+from persist3.plainness import plain_sources
 from persist3.rows import Row, split_of
 from persist3.state_cache import StateCache
 from service import backends
@@ -53,6 +54,7 @@ def build_sample(rows: Sequence[Row], states: States, seed: int) -> Sample:
         context=np.array([row.context for row in rows], np.str_),
         row=np.array([row.id for row in rows], np.str_),
         turn=np.array([row.turn for row in rows], np.intp),
+        plain=plain_sources(row for row, s in zip(rows, splits, strict=True) if s == Split.TRAIN),
     )
 
 

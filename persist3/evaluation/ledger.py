@@ -10,8 +10,8 @@ import numpy as np
 
 from detector.states import Bools, Floats
 from persist3.evaluation.intervals import Estimate, wilson
-from persist3.evaluation.languages import ENGLISH, languages
 from persist3.evaluation.trial import Trial
+from persist3.languages import ENGLISH, languages
 from persist3.rows import Row
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.base import Detector
-from detector.default import fit_default
+from detector.default_fit import fit_default
 from detector.monitors import sliding
 from detector.paper import fit_paper
 from detector.states import Floats, Ints, States
