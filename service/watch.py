@@ -35,6 +35,8 @@ def open_watches(
         try:
             detector, screen = load_detector(part), Screen(settings.guards, parts, models)
             layers = tuple(sorted({*detector.layers, *screen.layers}))
+            # Arrays of the wrong size must fail here, and not on every request.
+            detector.decide(detector.observe(bundle.reference))
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise SetupError(
                 f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "

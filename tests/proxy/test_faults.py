@@ -123,9 +123,14 @@ def test_a_wrong_or_damaged_bundle_stops_the_start(tmp_path, invented_bundle):
             Proxy(tmp_path, tmp_path / "cut", server).start()
 
 
-def test_a_whole_bundle_that_lacks_an_array_is_named_as_the_fault(invented_bundle):
+@pytest.mark.parametrize("fault", ["missing", "short"])
+def test_a_whole_bundle_with_wrong_arrays_is_named_as_the_fault(invented_bundle, fault):
     bundle = Bundle.load(invented_bundle)
-    bundle.parts["chat"]["detector.default"].arrays.clear()
+    arrays = bundle.parts["chat"]["detector.default"].arrays
+    if fault == "missing":
+        arrays.clear()
+    else:
+        arrays |= {name: array[:-1] for name, array in arrays.items() if array.ndim}
     with pytest.raises(SetupError, match="persist3 calibrate"):
         open_watches(bundle, Settings())
 
