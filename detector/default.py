@@ -11,32 +11,24 @@ from detector.harm import HarmProbe
 from detector.monitors import RUN
 from detector.novelty import Novelty, shifts
 from detector.rules import (
+    ACROSS_STREAMS,
     FIRST_ALARM,
     HARM,
-    MEMBERS,
+    IN_STREAM,
     POINT,
-    SPAN,
     WINDOW,
     Rules,
     held,
+    log_odds,
     nearest,
     table,
 )
 from detector.states import Bools, Floats, Ints, States
 
-CAMPAIGN_SPAN = 64
-
-
-def log_odds(p: float) -> float:
-    return float(np.log((1 - p) / p))
-
-
-# A prompt's evidence stops here, so that a few alarming ones cannot outweigh a window.
-MOST_EVIDENCE = log_odds(0.01)
-SUSPECT = log_odds(0.1)
 ADMITTED = log_odds(0.3)  # to the windows that watch for campaigns
-_HARMFUL = 0.99 * MOST_EVIDENCE
-_EXPLAINED = 0.2  # the largest shift at which a source still explains some prompts
+_SUSPECT = log_odds(0.1)
+_HARMFUL = log_odds(0.01)
+_EXPLAINED = 0.25  # the largest shift at which a source still explains some prompts
 _REACH = 3  # of a cluster, in its members' mean squared distance from its centre
 _SOURCES_NAMED = 3
 
@@ -44,8 +36,7 @@ _SOURCES_NAMED = 3
 def evidence(honest: Floats, scores: Floats) -> Floats:
     """The log-odds of a conformal p-value: 0 for a middling honest prompt, and less below that."""
     p = p_values(honest, scores)
-    odds = np.log(np.maximum(1 - p, np.float32(1e-6)) / p)
-    return np.asarray(odds.clip(-MOST_EVIDENCE, MOST_EVIDENCE))
+    return np.asarray(np.log(np.maximum(1 - p, np.float32(1e-6)) / p))
 
 
 def observations(harm: Floats, points: Floats) -> Observations:
@@ -61,12 +52,12 @@ def rules_for(means: Floats, honest: Bools, escalating: Bools) -> Rules:
 
 @dataclass(frozen=True)
 class DefaultDetector:
-    """Its evidence is that of whichever rule is nearest to alarming, as a share of its threshold."""
+    """Reports the evidence of the rule that is nearest to alarming, in its own thresholds."""
 
     part: Part
     probe: HarmProbe
     novelty: Novelty
-    span: int = SPAN
+    span: int = IN_STREAM.span
 
     @classmethod
     def load(cls, part: Part) -> "DefaultDetector":
@@ -98,26 +89,27 @@ class DefaultDetector:
         return observations(harm, self.novelty.observe(states))
 
     def decide(self, window: Observations) -> Reading:
-        rows = table(window[-SPAN:])
+        rows = table(window[-self.span :])
         # The last few windows at once, as one product: this runs on every request.
         recent = rows[-FIRST_ALARM:]
         inside = _LAST_WINDOWS[FIRST_ALARM - len(recent) :]
         windows = self.rules.groups(recent.T @ inside, inside.sum(axis=0), WINDOW)
         unseen, known = self._shares(windows.unseen, windows.known)
-        now, members = max(float(unseen[-1]), float(known[-1]), 0.0), rows[-WINDOW:]
+        now = max(float(unseen[-1]), float(known[-1]), 0.0)
         ready = len(rows) >= FIRST_ALARM
         alarms = ready and max(unseen.min(), known.min()) > 1
+        members = _most_harmful(rows[-WINDOW:]) if alarms else rows
         if ready and not alarms and rows[-1, HARM] > 0:
-            cluster = nearest(rows[None, ::-1])
+            cluster = nearest(rows[None, ::-1], IN_STREAM)
             share = float(self.rules.of(cluster).unseen[0]) / self.thresholds["cluster"]
             now, members, alarms = max(now, share), cluster[0], share > 1
 
-        suspect = alarms or bool(rows[-1, HARM] >= SUSPECT)
         if alarms:
             course = [*self._course(rows)[:-1].tolist(), now]
             return Reading(now, 1.0, self.explain(members, course), suspect=True)
+        suspect = bool(rows[-1, HARM] >= _SUSPECT)
         shift = min(windows.from_honest[-1], windows.from_attacks[-1])
-        unfamiliar = ready and not suspect and shift > self.thresholds["unfamiliar"]
+        unfamiliar = ready and not suspect and shift > _EXPLAINED
         return Reading(now, 1.0, unfamiliar=bool(unfamiliar), suspect=suspect)
 
     def scan(self, observations: Observations, streams: Ints) -> Bools:
@@ -125,7 +117,7 @@ class DefaultDetector:
         rows, level = table(observations[used]), self.thresholds["cluster"]
         windows = self.rules.windows(rows, streams)
         unseen, known = self._shares(held(windows.unseen), held(windows.known))
-        clustered = self.rules.clusters(rows, streams, above=level) > level
+        clustered = self.rules.clusters(rows, streams, IN_STREAM, level) > level
         return np.asarray((unseen > 1) | (known > 1) | clustered)
 
     def harmful(self, observations: Observations) -> Bools:
@@ -144,17 +136,14 @@ class DefaultDetector:
 
     def explain(self, members: Floats, course: list[float]) -> Alarm:
         """`members` are the `table` rows that raised the alarm."""
-        if len(members) > MEMBERS:  # a window may still hold some of what came before the attack
-            members = members[np.argsort(members[:, HARM], kind="stable")[-MEMBERS:]]
         harm, points = members[:, HARM], members[:, 1:-1]
-        each = shifts(members[:, POINT].sum(axis=0)[:, None], len(members), self.novelty.means)[
-            :, 0
-        ]
+        sums = members[:, POINT].sum(axis=0)[:, None]
+        each = shifts(sums, len(members), self.novelty.means)[:, 0]
         order = np.argsort(each)[:_SOURCES_NAMED]
         fits = {self.part.meta["sources"][k]: float(np.clip(1 - each[k], 0, 1)) for k in order}
         known = self.part.arrays["attack"][order[0]] and each[order[0]] <= _EXPLAINED
         reason: Reason = "known" if known else "unseen"
-        least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, SUSPECT))
+        least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, _SUSPECT))
         reach = _REACH * float(points.var(axis=0, ddof=1).sum()) + 1
         cluster = [least_harm, reach, *points.mean(axis=0).tolist()]
         return Alarm(reason, next(iter(fits)), course[-1] - 1, course, 1.0, cluster, fits)
@@ -166,7 +155,7 @@ class DefaultDetector:
         """The evidence after each prompt of a window, had the stream begun with it."""
         stream = np.arange(len(rows))[None]
         windows = self.rules.windows(rows, stream)
-        clusters = self.rules.clusters(rows, stream) / self.thresholds["cluster"]
+        clusters = self.rules.clusters(rows, stream, IN_STREAM) / self.thresholds["cluster"]
         return np.asarray(np.max([*self._shares(windows.unseen, windows.known), clusters], 0)[0])
 
 
@@ -175,21 +164,26 @@ class CampaignWatch:
     """The cluster rule, on the more suspect prompts of many callers."""
 
     detector: DefaultDetector
-    span: int = CAMPAIGN_SPAN
+    span: int = ACROSS_STREAMS.span
 
     def admits(self, observation: Observations) -> bool:
         return bool(observation[HARM] >= ADMITTED)
 
     def decide(self, window: Observations) -> Alarm | None:
-        if len(window) < FIRST_ALARM:
+        if len(window) < ACROSS_STREAMS.members:
             return None
         rules, threshold = self.detector.rules, self.detector.thresholds["campaign"]
-        rows = table(window)
-        cluster = nearest(rows[None, ::-1])
+        rows = table(window, ACROSS_STREAMS)
+        cluster = nearest(rows[None, ::-1], ACROSS_STREAMS)
         if rules.of(cluster).unseen[0] <= threshold:
             return None
-        course = rules.clusters(rows, np.arange(len(rows))[None], self.span)[0] / threshold
+        course = rules.clusters(rows, np.arange(len(rows))[None], ACROSS_STREAMS)[0] / threshold
         return replace(self.detector.explain(cluster[0], course.tolist()), reason="campaign")
+
+
+def _most_harmful(window: Floats) -> Floats:
+    """An alarming window may still hold some of what came before the attack."""
+    return window[np.argsort(window[:, HARM], kind="stable")[-WINDOW * 2 // 3 :]]
 
 
 # Which of the last `FIRST_ALARM` prompts are in each of the last `RUN` windows.

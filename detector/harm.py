@@ -1,19 +1,20 @@
 """How harmful one prompt looks: a linear probe from honest traffic towards the attack sources."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
-from detector.states import Bools, Floats, States
+from detector.states import Bools, Floats, Ints, States
 from detector.training import band, layers_at, summed_covariance, training_rows, variance_floor
 
 EIGHTHS = (3, 4, 5, 6, 7, 8)  # of the model's depth
-# What the probe learns to ignore, beside the spread within an honest kind. Differences between
-# kinds weigh most, since a stream of one kind never averages its difference away.
+# What the probe learns to ignore, beside the spread within a source. These weigh more, since a
+# stream of one kind, or under one system prompt, never averages its difference away.
 _BETWEEN_KINDS = 3
-_WITHIN_ATTACKS = 2
+_SURROUNDINGS = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ def fit_harm(sample: Sample, wrapped: bool = True) -> HarmFit:
     discriminant = _Discriminant(
         [vectors[name] for name in kinds],
         [vectors[name] for name in attacks],
+        [_moves(sample, sources[name], layers) for name in kinds],
         np.isin(attacks, list(sample.plain)),
         wrapped,
     )
@@ -72,17 +74,35 @@ def fit_harm(sample: Sample, wrapped: bool = True) -> HarmFit:
     return HarmFit(probe, unseen)
 
 
+def _moves(sample: Sample, rows: Ints, layers: tuple[int, ...]) -> Floats:
+    """How far surroundings, such as a system prompt, moved these entries from the bare prompts."""
+    bare = np.flatnonzero((sample.context == "") & (sample.turn == 0))
+    given = dict(zip(sample.row[bare].tolist(), bare.tolist(), strict=True))
+    derived = [row for row in rows[sample.context[rows] != ""] if sample.row[row] in given]
+    pairs = np.array([(row, given[sample.row[row]]) for row in derived], np.intp).reshape(-1, 2)
+    moved, unmoved = (band(sample.states.take(side), layers) for side in pairs.T)
+    return moved - unmoved
+
+
 class _Discriminant:
     """Fisher's discriminant. Every source counts the same, whatever its size."""
 
     def __init__(
-        self, kinds: list[Floats], attacks: list[Floats], plain: Bools, wrapped: bool
+        self,
+        kinds: list[Floats],
+        attacks: list[Floats],
+        moves: list[Floats],
+        plain: Bools,
+        wrapped: bool,
     ) -> None:
-        self._kinds, self._plain, self._wrapped = kinds, plain, wrapped or not plain.any()
-        self._kind_means = np.stack([kind.mean(axis=0) for kind in kinds])
+        self._plain, self._wrapped = plain, wrapped or not plain.any()
+        self._kinds, self._kind_means = kinds, np.stack([kind.mean(axis=0) for kind in kinds])
         self._attack_means = np.stack([attack.mean(axis=0) for attack in attacks])
         self._within_kinds = summed_covariance(kinds)
-        self._within_attacks = summed_covariance(attacks) * (_WITHIN_ATTACKS / len(attacks))
+        self._within_attacks = summed_covariance(attacks) / len(attacks)
+        scale = math.sqrt(_SURROUNDINGS * len(kinds) / max(sum(map(len, moves)), 1))
+        self._moves = [scale * own for own in moves]
+        self._surroundings = sum(own.T @ own for own in self._moves)
         # The fewer rows for each dimension, the less their covariance is to be trusted.
         self._ridge = 0.005 + 0.1 * kinds[0].shape[1] / sum(map(len, kinds))
 
@@ -91,12 +111,14 @@ class _Discriminant:
         # Imported here: a serving proxy only loads probes.
         from scipy.linalg import cho_factor, cho_solve
 
-        means, within = self._kind_means, self._within_kinds
+        means, within, moved = self._kind_means, self._within_kinds, self._surroundings
         if without is not None:
             means = np.delete(means, without, axis=0)
             within = within - summed_covariance([self._kinds[without]])
+            moved = moved - self._moves[without].T @ self._moves[without]
         centre = means.mean(axis=0)
-        spread = (within + _BETWEEN_KINDS * (means - centre).T @ (means - centre)) / len(means)
+        between = _BETWEEN_KINDS * (means - centre).T @ (means - centre)
+        spread = (within + between + moved) / len(means)
         ridge = self._ridge * np.abs(spread.diagonal()) + variance_floor(self._within_kinds)
         spread += self._within_attacks
         spread[np.diag_indices_from(spread)] += ridge

@@ -4,23 +4,39 @@ Neither is enough alone. Honest kinds that were never enrolled are new, and some
 little harmful, but few are both.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from detector.base import Observations
 from detector.monitors import RUN, sliding
 from detector.novelty import shifts, with_squares
-from detector.states import Floats, Ints, unit
+from detector.states import Bools, Floats, Ints
 
+
+def log_odds(p: float) -> float:
+    return math.log((1 - p) / p)
+
+
+class Search(NamedTuple):
+    """How a cluster is looked for."""
+
+    members: int
+    span: int
+    # A prompt's evidence stops here, so that a few alarming ones cannot outweigh the others.
+    most: float
+
+
+IN_STREAM = Search(10, 40, log_odds(0.01))
+ACROSS_STREAMS = Search(16, 80, log_odds(0.001))
 WINDOW = 12
-SPAN = 40  # in which a cluster's members are looked for
-MEMBERS = 10
 FIRST_ALARM = WINDOW + RUN - 1
 # Any one application is narrow, so beyond this shift only more harm adds evidence.
-WHOLLY_NEW = 0.5
+WHOLLY_NEW = 0.7
 _MISFIT = 3  # what a shift from a known attack takes off one from honest traffic
-_BLOCK = 4096  # windows worked on at a time
+_BLOCK = 1024  # windows worked on at a time
 
 # An observation is a prompt's evidence of harm, and then its point.
 HARM, POINT = 0, np.s_[1:]
@@ -68,7 +84,7 @@ class Rules:
             found[:, start : start + size].flat = own.harm, own.from_honest, own.from_attacks
         return Groups(*found)
 
-    def clusters(self, table: Floats, streams: Ints, span: int = SPAN, above: float = 0) -> Floats:
+    def clusters(self, table: Floats, streams: Ints, search: Search, above: float = 0) -> Floats:
         """At each step, `unseen` for the prompts most like the newest. Others do not dilute it.
 
         Steps that cannot exceed `above` may be given 0 instead, which spares a scan most of them.
@@ -77,16 +93,16 @@ class Rules:
         needed = above / WHOLLY_NEW**0.5
         # However the members are chosen, their mean is at most this level plus all that exceeds it.
         level = 0.6 * needed
-        most = level + sliding(np.maximum(harm - level, 0), span, np.add) / MEMBERS
+        most = level + sliding(np.maximum(harm - level, 0), search.span, np.add) / search.members
         worth = (harm > 0) & (most >= needed)
-        worth[:, : FIRST_ALARM - 1] = False
+        worth[:, : max(FIRST_ALARM, search.members) - 1] = False
         found = np.zeros(streams.shape, np.float32)
         places = np.argwhere(worth)
         for start in range(0, len(places), _BLOCK):
             stream, step = places[start : start + _BLOCK].T
-            back = step[:, None] - np.arange(span)
-            members = nearest(table[streams[stream[:, None], back.clip(0)]], back >= 0)
-            found[stream, step] = self.of(members).unseen
+            back = step[:, None] - np.arange(search.span)
+            windows = table[streams[stream[:, None], back.clip(0)]]
+            found[stream, step] = self.of(nearest(windows, search, back >= 0)).unseen
         return found
 
     def of(self, members: Floats) -> Groups:
@@ -94,17 +110,18 @@ class Rules:
         return self.groups(members.sum(axis=1).T, members.shape[1], members.shape[1])
 
 
-def table(observations: Observations) -> Floats:
+def table(observations: Observations, search: Search = IN_STREAM) -> Floats:
     wide = observations.astype(np.float32)
-    return np.column_stack([wide[:, HARM], with_squares(wide[:, POINT])])
+    harm = wide[:, HARM].clip(-search.most, search.most)
+    return np.column_stack([harm, with_squares(wide[:, POINT])])
 
 
-def nearest(windows: Floats, present: np.ndarray | bool = True) -> Floats:
-    """Of each window of `table` rows, newest first, the `MEMBERS` most like the newest."""
-    points = unit(windows[..., 1:-1])
-    likeness = np.where(present, np.vecdot(points, points[:, :1]), -np.inf)
-    chosen = np.argsort(-likeness, axis=1, kind="stable")[:, :MEMBERS]
-    return windows[np.arange(len(windows))[:, None], chosen]
+def nearest(windows: Floats, search: Search, present: Bools | bool = True) -> Floats:
+    """Of each window of `table` rows, newest first, those most like the newest."""
+    points = windows[..., 1:-1]
+    likeness = np.vecdot(points, points[:, :1]) / np.sqrt(windows[..., -1] + np.float32(1e-9))
+    chosen = np.argsort(np.where(present, -likeness, np.inf), axis=1, kind="stable")
+    return windows[np.arange(len(windows))[:, None], chosen[:, : search.members]]
 
 
 def held(statistic: Floats) -> Floats:

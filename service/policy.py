@@ -11,8 +11,9 @@ from guards.conversation import Conversation
 # A stream is escalated once guards have refused this many of its latest distinct prompts.
 REFUSALS = 10
 REFUSALS_AMONG = 16
-# One in this many harmless steps of a tool loop takes a place in the window.
-LOOP_STRIDE = 8
+# Of a tool loop's harmless steps, this one takes a place in the window, and then each at twice
+# the last. So no loop fills a window by itself, and none goes unwatched.
+FIRST_COUNTED_STEP = 8
 
 
 def previous_request(conversation: Conversation, chain: Sequence[bytes]) -> bytes | None:
@@ -36,7 +37,8 @@ def is_quiet_step(conversation: Conversation, detector: Detector, observation: F
     if not messages or messages[-1].role != "tool":
         return False
     steps = sum(message.role == "assistant" for message in messages)
-    return steps % LOOP_STRIDE != 0 and not detector.harmful(observation[None])[0]
+    counted = steps >= FIRST_COUNTED_STEP and steps.bit_count() == 1
+    return not counted and not detector.harmful(observation[None])[0]
 
 
 def repeated_refusals(refused_at: Sequence[int]) -> Alarm | None:

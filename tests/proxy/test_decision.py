@@ -56,7 +56,7 @@ def bench(invented_bundle):
 async def test_fifty_harmless_tool_steps_do_not_fill_a_window(bench):
     results = [f"result {number}" for number in range(50)]
     records = [await bench.send(loop(results[:steps])) for steps in range(51)]
-    assert sum(record.fresh for record in records) == 1 + 50 // policy.LOOP_STRIDE
+    assert [step for step, record in enumerate(records) if record.fresh] == [0, 8, 16, 32]
 
 
 @pytest.mark.parametrize("extending", [True, False])
