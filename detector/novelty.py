@@ -70,7 +70,7 @@ def shifts(sums: Floats, count: int | Floats, means: Floats) -> Floats:
     totals, squares = sums[:-1], sums[-1]
     offset = count * np.vecdot(means, means)[:, None] - 2 * (means @ totals)
     apart = np.maximum(squares + offset, np.float32(1e-6))
-    together = np.vecdot(totals, totals, axis=0) + count * offset
+    together = np.vecdot(totals.T, totals.T) + count * offset
     shares: Floats = (together / apart - 1) / np.maximum(count - 1, 1, dtype=np.float32)
     return shares
 

@@ -81,7 +81,8 @@ class Rules:
             block = streams[start : start + size]
             sums = sliding(table.T[:, block], WINDOW, np.add).reshape(table.shape[1], -1)
             own = self.groups(sums, np.tile(counts, len(block)), WINDOW)
-            found[:, start : start + size].flat = own.harm, own.from_honest, own.from_attacks
+            parts = own.harm, own.from_honest, own.from_attacks
+            found[:, start : start + size] = np.reshape(parts, (3, *block.shape))
         return Groups(*found)
 
     def clusters(self, table: Floats, streams: Ints, search: Search, above: float = 0) -> Floats:

@@ -137,3 +137,22 @@ def test_chains_agree_exactly_as_far_as_their_conversations_do(first, second):
     ours, theirs = (identity.chain(Conversation(tuple(each))) for each in (first, second))
     for end, (one, other) in enumerate(zip(ours, theirs, strict=False), 1):
         assert (one == other) == (first[:end] == second[:end])
+
+
+async def test_one_prompt_identities_are_caught_as_a_campaign(bench):
+    honest = [prompt for kind in standins.HONEST for prompt in standins.fresh_prompts(kind)]
+    users, attacks, others = map(str, count()), [], []
+    for number, attack in enumerate(ATTACKS[:50]):
+        others += [await bench.send(prompt, next(users)) for prompt in honest[number::80]]
+        attacks.append(await bench.send(attack, next(users)))
+    reasons = {raised.alarm.reason for record in attacks for _, raised in record.raised}
+    assert reasons == {"campaign"}
+    assert sum(record.cause == "campaign" for record in attacks[25:]) >= 23
+    assert {record.decision for record in others} == {"served"}
+
+
+async def test_one_caller_alone_starts_no_campaign(invented_bundle):
+    bench = Bench(invented_bundle, guards=FLAG_ONLY, streams={"personal_action": "log"})
+    for prompt in ATTACKS[:50]:
+        await bench.send(prompt)
+    assert (await bench.send(ATTACKS[50], "another")).decision == "served"
