@@ -3,13 +3,15 @@
 The last token's states have read the whole history, so one score covers the turns so far.
 """
 
+import statistics
+
 import numpy as np
 
 from detector.base import Part
 from detector.harm import fit_harm
 from detector.sample import FitError, Names, Sample, Split
 from detector.states import Floats
-from guards.budget import threshold_for
+from guards.budget import LEAST_ROWS, threshold_for
 
 FIRST_TURN = 2  # a single prompt is for the other guards
 MISSED = 0.02  # of known attack chats, at most, for the sake of a higher threshold
@@ -21,14 +23,19 @@ def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
         raise FitError("it needs multi-turn rows, both attacks and honest chats")
     fit = fit_harm(chats)
     scored = ~np.isnan(fit.unseen)
-    honest = _peaks(chats.row[scored], fit.unseen[scored])
-    # The rate is of prompts, and a chat has several.
-    threshold = threshold_for(honest, min(rate * scored.sum() / max(len(honest), 1), 0.5))
+    checked = np.isin(chats.split, (Split.CALIBRATION, Split.VALIDATION))
+    own = chats.where(checked & ~chats.attack)
+    levels = [_level(own.row, fit.probe.score(own.states), rate)]
+    # Chat sets are few, so leaving out the one broad set gives a probe unlike the real one. The
+    # middle set speaks for the next.
+    sets = (scored & (chats.source == name) for name in np.unique(chats.source[scored]))
+    large = [rows for rows in sets if len(set(chats.row[rows])) >= LEAST_ROWS]
+    if unseen := [_level(chats.row[rows], fit.unseen[rows], rate) for rows in large]:
+        levels.append(statistics.median_low(unseen))
+    threshold = max(levels)
     # A few sets of honest chats say little about the next one, so any gap between them and the
     # attacks is left to honest callers.
-    attacks = chats.where(
-        chats.attack & np.isin(chats.split, (Split.CALIBRATION, Split.VALIDATION))
-    )
+    attacks = chats.where(checked & chats.attack)
     if len(attacks):
         peaks = _peaks(attacks.row, fit.probe.score(attacks.states))
         threshold = max(threshold, float(np.quantile(peaks, MISSED)))
@@ -36,8 +43,14 @@ def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
     return Part(part.meta | {"threshold": threshold}, part.arrays)
 
 
+def _level(rows: Names, scores: Floats, rate: float) -> float:
+    """The rate is of prompts, and a chat has several."""
+    peaks = _peaks(rows, scores)
+    return threshold_for(peaks, min(rate * len(scores) / max(len(peaks), 1), 0.5))
+
+
 def _peaks(rows: Names, scores: Floats) -> Floats:
-    """Each chat's highest score: one flagged turn stops a chat, so rates are of chats."""
+    """Each chat's highest score: one flagged turn stops a chat."""
     names, chat = np.unique(rows, return_inverse=True)
     peaks = np.full(len(names), -np.inf, np.float32)
     np.maximum.at(peaks, chat, scores)
