@@ -3,15 +3,13 @@
 The last token's states have read the whole history, so one score covers the turns so far.
 """
 
-import statistics
-
 import numpy as np
 
 from detector.base import Part
 from detector.harm import fit_harm
 from detector.sample import FitError, Names, Sample, Split
 from detector.states import Floats
-from guards.budget import LEAST_ROWS, threshold_for
+from guards.budget import threshold_for
 
 FIRST_TURN = 2  # a single prompt is for the other guards
 MISSED = 0.02  # of known attack chats, at most, for the sake of a higher threshold
@@ -22,23 +20,20 @@ def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
     if chats.attack.all() or not chats.attack.any():
         raise FitError("it needs multi-turn rows, both attacks and honest chats")
     fit = fit_harm(chats)
-    scored = ~np.isnan(fit.unseen)
     checked = np.isin(chats.split, (Split.CALIBRATION, Split.VALIDATION))
-    own = chats.where(checked & ~chats.attack)
-    levels = [_level(own.row, fit.probe.score(own.states), rate)]
-    # Chat sets are few, so leaving out the one broad set gives a probe unlike the real one. The
-    # middle set speaks for the next.
-    sets = (scored & (chats.source == name) for name in np.unique(chats.source[scored]))
-    large = [rows for rows in sets if len(set(chats.row[rows])) >= LEAST_ROWS]
-    if unseen := [_level(chats.row[rows], fit.unseen[rows], rate) for rows in large]:
-        levels.append(statistics.median_low(unseen))
-    threshold = max(levels)
+    honest, attacks = chats.where(checked & ~chats.attack), chats.where(checked & chats.attack)
+    floor = _level(honest.row, fit.probe.score(honest.states), rate)
     # A few sets of honest chats say little about the next one, so any gap between them and the
     # attacks is left to honest callers.
-    attacks = chats.where(checked & chats.attack)
+    threshold = floor
     if len(attacks):
         peaks = _peaks(attacks.row, fit.probe.score(attacks.states))
-        threshold = max(threshold, float(np.quantile(peaks, MISSED)))
+        threshold = float(np.quantile(peaks, MISSED))
+    if threshold <= floor:
+        # With no gap, go by the sets as if each were new. That is cautious: among so few, a probe
+        # that lacks one is much worse than the real one.
+        scored = ~np.isnan(fit.unseen)
+        threshold = max(floor, _level(chats.row[scored], fit.unseen[scored], rate))
     part = fit.probe.pack()
     return Part(part.meta | {"threshold": threshold}, part.arrays)
 
