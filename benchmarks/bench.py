@@ -71,7 +71,9 @@ class Bench:
         command = [sys.executable, "-m", module, "serve", "--bundle", self.bundle]
         command += ["--port", port, "--admin-port", admin_port]
         command += ["--redis", redis_url(redis)] if redis else ["--data-dir", self.folder / name]
-        log, env = self.folder / f"{name}.log", self._environment(**settings)
+        # Thousands of prompts on one stream can raise a false alarm, which must not end the run.
+        env = self._environment(streams__personal_action="log", **settings)
+        log = self.folder / f"{name}.log"
         with serving(command, port, log, env, (admin_port, "/readyz")) as server:
             yield Proxy(server, f"http://127.0.0.1:{admin_port}")
 

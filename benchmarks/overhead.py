@@ -74,7 +74,8 @@ async def _rounds(
 ) -> dict[str, list[Figures]]:
     rounds: dict[str, list[Figures]] = {name: [] for name in servers}
     async with open_session() as session:
-        draws = await served_draws(session, servers["stack"].url, 2 * window)
+        # Enough that no window holds a state twice, which would look like a cluster.
+        draws = await served_draws(session, servers["stack"].url, 2 * USERS * window)
         clients = {name: Client(session, server.url, draws) for name, server in servers.items()}
         for client in clients.values():
             await repeat(client.chat, USERS * window)
