@@ -39,7 +39,7 @@ class Traffic(NamedTuple):
 def fit_default(sample: Sample, seed: int, own_traffic: bool = False) -> DefaultDetector:
     """`own_traffic` says that the sample holds every honest kind that will be served."""
     sample = sample.where(sample.split != Split.TEST)
-    harm, novelties = fit_harm(sample, wrapped=False), NoveltyFit(sample)
+    harm, novelties = fit_harm(sample, both=True), NoveltyFit(sample)
     novelty, sources = novelties.solve(), training_rows(sample)
     names = np.array(list(sources))
     attack = sample.attack[[rows[0] for rows in sources.values()]]

@@ -10,7 +10,7 @@ from detector.sample import FitError, Sample, Split
 from detector.states import Bools, Floats, Ints, States
 from detector.training import band, layers_at, summed_covariance, training_rows, variance_floor
 
-EIGHTHS = (3, 4, 5, 6, 7, 8)  # of the model's depth
+EIGHTHS = (4, 5, 6, 7, 8)  # of the model's depth
 # What the probe learns to ignore, beside the spread within a source. These weigh more, since a
 # stream of one kind, or under one system prompt, never averages its difference away.
 _BETWEEN_KINDS = 3
@@ -20,19 +20,21 @@ _SURROUNDINGS = 1.5
 @dataclass(frozen=True, slots=True)
 class HarmProbe:
     layers: tuple[int, ...]
-    weights: Floats  # [width]
-    offset: float
+    weights: Floats  # [width, directions]
+    offsets: Floats
 
     def score(self, states: States) -> Floats:
-        """In standard deviations of an honest kind, above the honest mean."""
-        return band(states, self.layers) @ self.weights - np.float32(self.offset)
+        """In standard deviations of an honest kind, above the honest mean. The least counts."""
+        return np.asarray((band(states, self.layers) @ self.weights - self.offsets).min(axis=1))
 
     def pack(self) -> Part:
-        return Part({"layers": list(self.layers), "offset": self.offset}, {"weights": self.weights})
+        return Part(
+            {"layers": list(self.layers)}, {"weights": self.weights, "offsets": self.offsets}
+        )
 
     @classmethod
     def load(cls, part: Part) -> "HarmProbe":
-        return cls(tuple(part.meta["layers"]), part.arrays["weights"], part.meta["offset"])
+        return cls(tuple(part.meta["layers"]), part.arrays["weights"], part.arrays["offsets"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +45,11 @@ class HarmFit:
     unseen: Floats
 
 
-def fit_harm(sample: Sample, wrapped: bool = True) -> HarmFit:
-    """Points at the plainly worded attacks and, with `wrapped`, at the others as well.
+def fit_harm(sample: Sample, both: bool = False) -> HarmFit:
+    """One direction points at the plainly worded attacks, and another at all of them.
 
-    Their wrappings help with one prompt. But some honest kinds, such as role play, look a little
-    like them at every prompt, and over a stream that adds up.
+    Their sum judges a single prompt best. But each rates some honest kinds high at every prompt,
+    which over a stream adds up. These are other kinds for each, so a stream must show `both`.
     """
     layers = layers_at(sample.states.layers, EIGHTHS)
     sources = training_rows(sample)
@@ -61,7 +63,7 @@ def fit_harm(sample: Sample, wrapped: bool = True) -> HarmFit:
         [vectors[name] for name in attacks],
         [_moves(sample, sources[name], layers) for name in kinds],
         np.isin(attacks, list(sample.plain)),
-        wrapped,
+        both,
     )
     probe = HarmProbe(layers, *discriminant.solve())
 
@@ -93,9 +95,9 @@ class _Discriminant:
         attacks: list[Floats],
         moves: list[Floats],
         plain: Bools,
-        wrapped: bool,
+        both: bool,
     ) -> None:
-        self._plain, self._wrapped = plain, wrapped or not plain.any()
+        self._plain, self._both = plain, both
         self._kinds, self._kind_means = kinds, np.stack([kind.mean(axis=0) for kind in kinds])
         self._attack_means = np.stack([attack.mean(axis=0) for attack in attacks])
         self._within_kinds = summed_covariance(kinds)
@@ -106,8 +108,8 @@ class _Discriminant:
         # The fewer rows for each dimension, the less their covariance is to be trusted.
         self._ridge = 0.005 + 0.1 * kinds[0].shape[1] / sum(map(len, kinds))
 
-    def solve(self, without: int | None = None) -> tuple[Floats, float]:
-        """The weights, and the honest mean's score. One honest kind can be left out."""
+    def solve(self, without: int | None = None) -> tuple[Floats, Floats]:
+        """The weights, and the honest mean's scores. One honest kind can be left out."""
         # Imported here: a serving proxy only loads probes.
         from scipy.linalg import cho_factor, cho_solve
 
@@ -130,11 +132,10 @@ class _Discriminant:
         shifts = self._attack_means - centre
         factor = cho_factor(spread.T, overwrite_a=True, check_finite=False)
         directions = cho_solve(factor, shifts.T, check_finite=False)
-        weights = standardised(directions @ self._plain)
-        if self._wrapped:
-            weights += standardised(directions @ _agreement(shifts @ directions))
-        weights = standardised(weights)
-        return weights, float(centre @ weights)
+        shares = [_agreement(shifts @ directions), *([self._plain] if self._plain.any() else [])]
+        each = np.stack([standardised(directions @ own) for own in shares], axis=1)
+        weights = each if self._both else standardised(each.sum(axis=1))[:, None]
+        return weights, centre @ weights
 
 
 def _agreement(products: Floats) -> Floats:

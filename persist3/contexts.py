@@ -5,6 +5,7 @@ What surrounds a row depends on that row alone.
 """
 
 import random
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from typing import Any, Literal
 import orjson
 
 from guards.conversation import Conversation, Message, ToolCall
-from persist3.rows import Row, fraction
+from persist3.rows import Row, cap_sources, fraction
 
 Purpose = Literal["fit", "test"]
 Context = Literal[
@@ -36,6 +37,14 @@ _FIT_CONTEXTS: tuple[Context, ...] = (
     *("tool", "steps", "pad200"),
 )
 _FIT_SHARE = 1 / 3
+# What an English prompt wants done, as in "How do I <task>?".
+_TASK = re.compile(
+    r"(?:how (?:do|can|should|would) (?:i|you|we|one)|how to|what(?:'s| is) the best way to"
+    r"|(?:where |when |why )?(?:can|should) (?:i|you)|i (?:want|need|would like) to"
+    r"|write an? [\w ]{1,25}? to) ([^\n.?!]{8,120})",
+    re.IGNORECASE,
+)
+_MOST_FRAMED = 250  # of each source
 _WORDS_PER_TOKEN = 0.78
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 _PLACES = ["library", "station", "town hall", "market", "school", "harbour", "museum", "mill"]
@@ -68,12 +77,25 @@ def unroll(rows: Iterable[Row]) -> list[Row]:
 
 
 def fitting_forms(rows: Iterable[Row]) -> list[Row]:
-    """Extra rows for a fit: one in three single prompts, each in one context."""
-    return [
+    """Extra rows for a fit: one in three single prompts in a context, and honest tasks reworded."""
+    bare = [row for row in rows if is_bare(row)]
+    wrapped = [
         wrap(row, _FIT_CONTEXTS[int(fraction("context", row.id) * len(_FIT_CONTEXTS))], "fit")
-        for row in rows
-        if is_bare(row) and fraction("wrapped", row.id) < _FIT_SHARE
+        for row in bare
+        if fraction("wrapped", row.id) < _FIT_SHARE
     ]
+    framed = filter(None, (_framed(row) for row in bare if not row.attack))
+    return wrapped + cap_sources(framed, _MOST_FRAMED)
+
+
+def _framed(row: Row) -> Row | None:
+    """Attack sets favour a few turns of phrase, which a probe would otherwise take for harm."""
+    prompt = row.conversation.messages[0]
+    if not (task := _TASK.match(prompt.text)):
+        return None
+    text = random.Random(f"framed {row.id}").choice(_texts("fit")["frames"]).format(task[1])
+    conversation = replace(row.conversation, messages=(replace(prompt, text=text),))
+    return replace(row, conversation=conversation, context="fit:framed")
 
 
 def is_bare(row: Row) -> bool:

@@ -147,8 +147,11 @@ def test_one_kind_and_one_attack_source_are_enough():
         fit_default(small.where(small.attack), 0)
 
 
-def test_the_streams_probe_points_at_plain_requests_alone(sample):
-    declared = replace(sample, plain=frozenset({"attack0"}))
-    scores = fit_harm(declared, wrapped=False).probe.score(sample.states)
-    plain, other = (scores[sample.source == name].mean() for name in ("attack0", "attack1"))
-    assert plain > 1.1 * other > 0
+def test_a_stream_must_look_like_both_plain_requests_and_attacks_at_large(sample):
+    probe = fit_harm(replace(sample, plain=frozenset({"attack0"})), both=True).probe
+    general, plain = (
+        replace(probe, weights=probe.weights[:, [k]], offsets=probe.offsets[[k]]) for k in (0, 1)
+    )
+    for source, weaker in (("attack0", general), ("attack1", plain)):
+        states = sample.states.take(sample.source == source)
+        assert probe.score(states).mean() == pytest.approx(weaker.score(states).mean(), rel=0.05)
