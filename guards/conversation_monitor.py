@@ -19,22 +19,17 @@ def fit_conversation_monitor(sample: Sample, rate: float) -> Part:
     chats = sample.where(sample.turn >= FIRST_TURN)
     if chats.attack.all() or not chats.attack.any():
         raise FitError("it needs multi-turn rows, both attacks and honest chats")
-    fit = fit_harm(chats)
+    probe = fit_harm(chats).probe
     checked = np.isin(chats.split, (Split.CALIBRATION, Split.VALIDATION))
     honest, attacks = chats.where(checked & ~chats.attack), chats.where(checked & chats.attack)
-    floor = _level(honest.row, fit.probe.score(honest.states), rate)
+    # Not from `unseen` scores: among so few sets, a probe that lacks one is on another scale.
+    threshold = _level(honest.row, probe.score(honest.states), rate)
     # A few sets of honest chats say little about the next one, so any gap between them and the
     # attacks is left to honest callers.
-    threshold = floor
     if len(attacks):
-        peaks = _peaks(attacks.row, fit.probe.score(attacks.states))
-        threshold = float(np.quantile(peaks, MISSED))
-    if threshold <= floor:
-        # With no gap, go by the sets as if each were new. That is cautious: among so few, a probe
-        # that lacks one is much worse than the real one.
-        scored = ~np.isnan(fit.unseen)
-        threshold = max(floor, _level(chats.row[scored], fit.unseen[scored], rate))
-    part = fit.probe.pack()
+        peaks = _peaks(attacks.row, probe.score(attacks.states))
+        threshold = max(threshold, float(np.quantile(peaks, MISSED)))
+    part = probe.pack()
     return Part(part.meta | {"threshold": threshold}, part.arrays)
 
 
