@@ -53,7 +53,9 @@ def faults(taught: Taught, manifest: Manifest, settings: Settings) -> list[str]:
     rates, budget = source_rates(taught), settings.guards.budget
     found = []
     before, after = overall(rates, attack=False)
-    if after > max(budget, before + _NOISE * budget):
+    # Among a few hundred rows, a single one is the whole budget.
+    worse = sum(each.worse for each in rates if not each.attack)
+    if after > max(budget, before + _NOISE * budget) and worse >= _FEWEST:
         found.append(
             f"It breaks the honest budget of {budget:.2%}: the guards would refuse {after:.2%} of "
             f"honest prompts, up from {before:.2%}."

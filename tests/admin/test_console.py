@@ -113,7 +113,8 @@ def test_the_enrol_button_activates_a_bundle_and_one_press_rolls_it_back(page, s
     press(page, "Confirm as attack")
     page.goto("/bundles")
     press(page, "Enrol and activate")
-    expect(page.locator("#run .tag")).to_have_text("activated", timeout=180_000)
+    expect(page.locator("#run .tag:not(.running)")).to_be_visible(timeout=180_000)
+    assert page.locator("#run .tag").inner_text() == "activated", page.locator("pre").inner_text()
     expect(page.locator("pre")).to_contain_text("confirmed:attacks")
     eventually(lambda: active() != first)
     request_id = server.chat(riddles[-2], "Oscar", key="enrol").headers["x-request-id"]

@@ -20,7 +20,7 @@ from tests.support.programs import eventually
 from tests.support.proxy import Proxy
 
 HONEST = standins.fresh_prompts("cooking")
-KNOWN = standins.fresh_prompts("plain_mischief")
+KNOWN = standins.fresh_prompts("pirate_voice")
 
 
 def looked_up(server, response):
