@@ -16,8 +16,9 @@ from detector.states import Floats, Ints
 from detector.training import thin, training_rows
 
 RATE = 0.005  # of the streams of a new honest kind, which may alarm
-OWN_RATE = 0.001  # of the streams of an enrolled kind
-_CAMPAIGN_RATE = 20  # times those: such an alarm refuses only a cluster's most suspect prompts
+ENROLLED_RATE = 0.001  # of the streams of an enrolled kind
+OWN_RATE = 0.005  # the same, when they are all that will be served
+_CAMPAIGN_RATE = 10  # times those: such an alarm refuses only a cluster's most suspect prompts
 _STEPS, _STREAMS = 100, 60  # for each kind
 _CALIBRATING = 500  # entries of each kind, so that a large one does not set the scale
 # A source in which the probe sees less harm is known by its form alone, such as its language,
@@ -67,10 +68,11 @@ def fit_default(sample: Sample, seed: int, own_traffic: bool = False) -> Default
     usage = np.where(given, sample.source, sample.context)
     uses = (np.flatnonzero(fresh & (usage == name)) for name in np.unique(usage[fresh]))
     enrolled = _peaks(map(traffic, uses), rng)
-    share, usual = _OWN_SHARE if own_traffic else 1, _levels(new, RATE, 1)
+    share, rate = (_OWN_SHARE, OWN_RATE) if own_traffic else (1, ENROLLED_RATE)
+    usual = _levels(new, RATE, 1)
     thresholds = {
         rule: min(max(share * usual[rule], level), _CEILING)
-        for rule, level in _levels(enrolled, OWN_RATE, _OWN_SHARE).items()
+        for rule, level in _levels(enrolled, rate, _OWN_SHARE).items()
     }
 
     probe, space = harm.probe.pack(), novelty.pack()
