@@ -85,7 +85,8 @@ def _machine(conditions: Results) -> str:
         f"{max(others.values()):.1f} cores, as an average over a section."
     )
     if loaded := [f"`{section}`" for section, cores in others.items() if cores > LOADED]:
-        text += f" **The machine was not idle**, which inflates the times of {', '.join(loaded)}."
+        text += f" **The machine was not idle** during {', '.join(loaded)}."
+        text += " That inflates their times, and can move a ratio either way."
     return textwrap.fill(text, 100)
 
 
