@@ -17,10 +17,19 @@ from service.identity import Identity
 from service.offload import offload
 from service.record import Record
 from service.settings import Settings
-from service.store.base import MARK_SIZE, Action, Entry, Escalation, Standing, Stream, StreamStore
+from service.store.base import (
+    CAMPAIGN,
+    EVERYONE,
+    MARK_SIZE,
+    Action,
+    Entry,
+    Escalation,
+    Standing,
+    Stream,
+    StreamStore,
+    shared_window,
+)
 from service.watch import Watch
-
-EVERYONE = "everyone"
 
 
 @dataclass(slots=True)
@@ -215,17 +224,30 @@ class Decider:
         # A stream takes one place, so that one caller alone cannot start a campaign for all.
         mark = hashlib.blake2b(stream.id.encode(), digest_size=MARK_SIZE).digest()
         entry = Entry(mark, observation.tobytes())
-        scopes = [(f"key-{stream.credential}", stream.credential)] if stream.user else []
-        for name, scope in [*scopes, (EVERYONE, EVERYONE)]:
+        for scope in (stream.credential, EVERYONE) if stream.user else (EVERYONE,):
             if self._in_campaign(case, observation):
                 return
-            shared = Stream(name, name, False)
+            shared = shared_window(scope)
             window = await self._store.append(shared, 0, case.watch.name, entry, campaigns.span)
             alarm = campaigns.decide(_rows(window.data, observation)) if window.added else None
             if alarm and detector.belongs(observation[None], alarm.cluster)[0]:
-                campaign = Stream(f"campaign-{case.record.id[-16:]}", scope, False)
-                if escalation := await self._raise(case, campaign, None, alarm, "strict"):
-                    self.campaigns = [*self.campaigns, (campaign, escalation)]
+                await self._name_campaign(case, scope, alarm, observation)
+
+    async def _name_campaign(
+        self, case: Case, scope: str, alarm: Alarm, observation: Floats
+    ) -> None:
+        """Once, or releasing it would leave its copies standing."""
+        self.campaigns = await self._store.campaigns()  # another worker may just have named it
+        if self._in_campaign(case, observation):
+            return
+        # Requests that get here together choose the same id, and the store lets the first win.
+        standing = sorted(each.id for each, _ in self.campaigns if each.credential == scope)
+        name = hashlib.blake2b(
+            " ".join([case.watch.name, scope, *standing]).encode(), digest_size=8
+        )
+        campaign = Stream(CAMPAIGN + name.hexdigest(), scope, False)
+        if escalation := await self._raise(case, campaign, None, alarm, "strict"):
+            self.campaigns = [*self.campaigns, (campaign, escalation)]
 
     def _in_campaign(self, case: Case, observation: Floats) -> bool:
         credential = case.record.stream.credential if case.record.stream else None

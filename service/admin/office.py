@@ -11,6 +11,7 @@ from service.review.bundles import Bundles
 from service.review.controls import Scope
 from service.review.desk import Desk
 from service.runtime import Runtime
+from service.store.base import CAMPAIGN
 
 
 class Office(Desk):
@@ -57,7 +58,7 @@ class Office(Desk):
         if await self.store.knows_credential(name):
             return name
         info = await self.store.stream(name)
-        if info and not name.startswith("campaign-"):
+        if info and not name.startswith(CAMPAIGN):
             return info.stream.credential
         message = "Give the id of a credential or of one of its streams, not the key itself."
         raise BadRequestError(message, "not_found", 404)

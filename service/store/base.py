@@ -8,6 +8,10 @@ from detector.base import Alarm
 
 Action = Literal["block", "strict", "route", "log"]
 MARK_SIZE = 8
+# Campaigns, and the windows that watch for them, are stored like streams. These are their names.
+EVERYONE = "everyone"  # a campaign's scope, if that is not one credential
+CAMPAIGN = "campaign-"
+_OF_KEY = "key-"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +20,16 @@ class Stream:
     credential: str  # the id of the credential's own stream
     personal: bool
     user: str | None = None  # the end user's id as sent, for the operator's eyes only
+
+
+def shared_window(scope: str) -> Stream:
+    name = EVERYONE if scope == EVERYONE else _OF_KEY + scope
+    return Stream(name, name, False)
+
+
+def is_shared_window(stream_id: str) -> bool:
+    """These are neither listed nor counted, and no operator can act on them."""
+    return stream_id == EVERYONE or stream_id.startswith(_OF_KEY)
 
 
 @dataclass(frozen=True, slots=True)

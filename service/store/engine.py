@@ -108,11 +108,6 @@ class Records(Protocol):
         """A batch of the lowest keys: those that score under `below` or miss the top `keep`."""
 
 
-def is_shared_window(stream_id: str) -> bool:
-    """Campaign windows are stored like streams, but are neither listed nor counted."""
-    return stream_id == "everyone" or stream_id.startswith("key-")
-
-
 def holds_prompts(window: str) -> bool:
     """A refused prompt also enters a window of refusals, and must not count twice."""
     return not window.endswith("-refusals")

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from service.store import redis_scripts as scripts
-from service.store.base import Entry, Escalation, Standing, Stream, Window
+from service.store.base import Entry, Escalation, Standing, Stream, Window, is_shared_window
 from service.store.engine import (
     BATCH,
     DAY,
@@ -24,7 +24,6 @@ from service.store.engine import (
     Row,
     StreamInfo,
     holds_prompts,
-    is_shared_window,
     pack_escalation,
     unpack_escalation,
     unpack_standing,

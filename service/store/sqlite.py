@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Any
 
-from service.store.base import MARK_SIZE, Entry, Escalation, Standing, Stream, Window
+from service.store.base import (
+    MARK_SIZE,
+    Entry,
+    Escalation,
+    Standing,
+    Stream,
+    Window,
+    is_shared_window,
+)
 from service.store.engine import (
     BATCH,
     DAY,
@@ -16,7 +24,6 @@ from service.store.engine import (
     Row,
     StreamInfo,
     holds_prompts,
-    is_shared_window,
     pack_escalation,
     split_marks,
     unpack_standing,

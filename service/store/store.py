@@ -4,7 +4,15 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from service.store.base import Escalation, Standing, Stream
+from service.store.base import (
+    CAMPAIGN,
+    EVERYONE,
+    Escalation,
+    Standing,
+    Stream,
+    is_shared_window,
+    shared_window,
+)
 from service.store.engine import (
     BATCH,
     FORMAT,
@@ -37,7 +45,6 @@ class Store:
         self.close = close
         self.append = streams.append
         self.close_conversation = streams.close_conversation
-        self.stream = streams.get
         self.knows_credential = streams.knows_credential
 
     async def secret(self, name: str = "hash key") -> bytes:
@@ -77,6 +84,9 @@ class Store:
             if (escalation := info.standing.escalation) and not _expired(escalation)
         ]
 
+    async def stream(self, stream_id: str) -> StreamInfo | None:
+        return None if is_shared_window(stream_id) else await self._streams.get(stream_id)
+
     async def streams(self, escalated: bool, offset: int = 0, limit: int = 100) -> list[StreamInfo]:
         """The latest escalations, or the streams seen last."""
         await self._expire()
@@ -88,7 +98,7 @@ class Store:
 
     async def release(self, stream_id: str) -> StreamInfo | None:
         """Clear the escalation, windows and closed conversations. Returns what there was."""
-        info = await self._streams.get(stream_id)
+        info = await self.stream(stream_id)
         if info:
             await self._release(info.stream, None)
         return info
@@ -102,11 +112,10 @@ class Store:
             pass
 
     async def _release(self, stream: Stream, epoch: int | None) -> None:
-        if stream.id.startswith("campaign-"):  # or the window would raise the alarm again at once
-            everyone = stream.credential == "everyone"
-            await self._streams.clear_windows(
-                "everyone" if everyone else f"key-{stream.credential}"
-            )
+        if stream.id.startswith(CAMPAIGN):
+            # Both hold its prompts, and either would raise the alarm again at once.
+            for scope in {stream.credential, EVERYONE}:
+                await self._streams.clear_windows(shared_window(scope).id)
         await self._streams.release(stream.id, epoch)
 
     async def _expire(self) -> None:

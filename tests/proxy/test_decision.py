@@ -1,6 +1,7 @@
 """What counts as evidence, on the decision itself."""
 
 import asyncio
+from copy import copy
 from itertools import count
 
 import pytest
@@ -12,8 +13,10 @@ from persist3 import standins
 from service import policy
 from service.bundle import Bundle
 from service.decision import Decider
+from service.errors import BadRequestError
 from service.identity import Identity
 from service.record import Record
+from service.review.desk import Desk
 from service.settings import Settings
 from service.store import memory_store
 from service.watch import open_watches
@@ -149,6 +152,45 @@ async def test_one_prompt_identities_are_caught_as_a_campaign(bench):
     assert reasons == {"campaign"}
     assert sum(record.cause == "campaign" for record in attacks[25:]) >= 23
     assert {record.decision for record in others} == {"served"}
+
+
+async def until_a_campaign(bench):
+    """Returns the prompts that were not needed."""
+    for number, prompt in enumerate(ATTACKS):
+        if (await bench.send(prompt, f"early {number}")).raised:
+            return ATTACKS[number + 1 :]
+    raise AssertionError("no campaign")
+
+
+async def test_workers_name_one_campaign_once(bench):
+    """None has polled since the others raised it, and each has several requests in flight."""
+    workers = [copy(bench) for _ in range(3)]
+    for worker in workers:
+        worker.decider = Decider(bench.settings, bench.store, b"secret")
+    records = await asyncio.gather(
+        *(workers[n % 3].send(prompt, str(n)) for n, prompt in enumerate(ATTACKS[:24]))
+    )
+    ((campaign, _),) = await bench.store.campaigns()
+    assert [stream for record in records for stream, _ in record.raised] == [campaign]
+
+    bench.decider.campaigns = ()
+    late = await bench.send(ATTACKS[24], "late")
+    assert (late.cause, late.raised) == ("campaign", [])
+
+
+async def test_a_released_campaign_needs_as_many_callers_again(bench):
+    rest = await until_a_campaign(bench)
+    ((campaign, _),) = await bench.store.campaigns()
+    await bench.store.release(campaign.id)
+    bench.decider.campaigns = await bench.store.campaigns()
+    records = [await bench.send(prompt, str(n)) for n, prompt in enumerate(rest[:20])]
+    assert [n for n, record in enumerate(records, 1) if record.raised] == [16]
+
+
+async def test_the_shared_window_is_no_stream_to_release(bench):
+    await bench.send(ATTACKS[0])
+    with pytest.raises(BadRequestError, match="no such stream"):
+        await Desk(bench.settings, bench.store).release("everyone", "me")
 
 
 async def test_one_caller_alone_starts_no_campaign(invented_bundle):
