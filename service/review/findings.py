@@ -21,7 +21,7 @@ class Finding:
 
 
 def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
-    """One for each prompt that a check flagged or that counts towards an alarm."""
+    """One for each prompt that a check flagged, that counts towards an alarm, or is unfamiliar."""
     if not (record.accepted and record.stream):
         return []
     found = []
@@ -41,7 +41,7 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             hits=hits,
         )
         finding = Finding(item)
-        if settings.keep_text:
+        if settings.keep_text and (severity != "unfamiliar" or settings.keep_unfamiliar_text):
             conversation = clip(record.conversations[index], settings.text_chars)
             reply = record.blocked_reply and clip_text(record.blocked_reply, settings.text_chars)
             item.excerpt = excerpt(conversation)

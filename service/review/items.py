@@ -9,7 +9,7 @@ from service.review.shelf import Shelf, Stored
 from service.store import Store
 from service.store.base import Stream
 
-Severity = Literal["evidence", "unfamiliar", "flagged", "blocked", "alarm"]  # least first
+Severity = Literal["unfamiliar", "evidence", "flagged", "blocked", "alarm"]  # least first
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 Ruling = Literal["honest", "attack", "dismissed"]
 

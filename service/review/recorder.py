@@ -51,6 +51,7 @@ class Recorder:
         self._alarms: deque[Raised] = deque()
         self._samples: deque[Sampled] = deque()
         self._sampled_enough: set[str] = set()
+        self._unfamiliar: set[str] = set()  # streams reported as such since the last sweep
         self._next_sample = 0.0
         self._dropped = 0
 
@@ -60,18 +61,17 @@ class Recorder:
         self._counts[record.decision] += 1
         found = findings(record, self._settings)
         for finding in found:
-            urgent = finding.item.severity == "alarm"
-            if self._has_room(len(self._findings), WAITING_FINDINGS * (1 + urgent)):
-                self._findings.append(finding)
+            self._note_finding(finding)
+        suspect = any(finding.item.severity != "unfamiliar" for finding in found)
         # Anyone can be refused by a text guard, with any key. The other causes need a known one.
         refused = record.decision == "refused" and (record.accepted or record.cause != "guard")
-        if (refused or found) and self._has_room(len(self._lookups), WAITING_NOTES):
+        if (refused or suspect) and self._has_room(len(self._lookups), WAITING_NOTES):
             self._lookups.append(lookup(record, found))
         if refused and record.shadow:
             self._note_refusal(record)
         for stream, escalation in record.raised:
             self._note_alarm(stream, escalation)
-        if self._settings.sample_size and all(f.item.severity == "unfamiliar" for f in found):
+        if self._settings.sample_size and not suspect:
             self._note_sample(record)
 
     async def run(self) -> None:
@@ -105,10 +105,22 @@ class Recorder:
         await Audit(self._store).trim(below=now - settings.audit_days * DAY)
         await self._store.sweep()
         self._sampled_enough.clear()
+        self._unfamiliar.clear()
 
     def _has_room(self, waiting: int, most: int) -> bool:
         self._dropped += waiting >= most
         return waiting < most
+
+    def _note_finding(self, finding: Finding) -> None:
+        item, waiting = finding.item, len(self._findings)
+        if item.severity != "unfamiliar":
+            if self._has_room(waiting, WAITING_FINDINGS * (1 + (item.severity == "alarm"))):
+                self._findings.append(finding)
+        # Without text, one item says all that there is to say of a stream.
+        elif waiting < WAITING_FINDINGS // 2 and item.stream.id not in self._unfamiliar:
+            self._findings.append(finding)
+            if not finding.text:
+                self._unfamiliar.add(item.stream.id)
 
     def _note_refusal(self, record: Record) -> None:
         if not (stream := record.stream):

@@ -27,6 +27,7 @@ class ReviewSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     keep_text: bool = True  # of flagged prompts, and of those that count towards an alarm
+    keep_unfamiliar_text: bool = False  # such prompts are harmless, and may be most of the traffic
     text_chars: PositiveInt = 32_000  # of one conversation
     keep_days: PositiveFloat = 30  # for all but enrolled prompts and the audit trail
     audit_days: PositiveFloat = 400

@@ -76,10 +76,36 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
         request("suspect", reading=SUSPECT),
         request("strange", reading=UNFAMILIAR),
     )
-    kept = [("blocked", "first of two"), ("unfamiliar", "strange"), ("evidence", "suspect")]
+    kept = [("blocked", "first of two"), ("evidence", "suspect"), ("unfamiliar", "")]
     assert await waiting(desk) == kept
-    assert await desk.items.texts.count() == 3
+    assert await desk.items.texts.count() == 2
     assert await desk.sample.count() == 0
+
+
+@pytest.mark.parametrize(
+    ("review", "kept"),
+    [
+        ({}, [""]),
+        ({"keep_unfamiliar_text": True}, ["strange"] * 3),
+        ({"keep_unfamiliar_text": True, "keep_text": False}, [""]),
+    ],
+)
+async def test_unfamiliar_text_is_kept_only_on_request(review, kept):
+    records = (request("strange", reading=UNFAMILIAR) for _ in range(3))
+    desk = await recorded(memory_store(), *records, **review)
+    assert [excerpt for _, excerpt in await waiting(desk)] == kept
+
+
+async def test_unfamiliar_traffic_pushes_out_no_evidence_and_no_refusal(monkeypatch):
+    monkeypatch.setattr(recording, "WAITING_FINDINGS", 10)
+    store, limits, refusal = memory_store(), {"max_items": 5, "max_requests": 5}, blocked("bad")
+    crowd = [
+        request("odd", stream=Stream(f"s{n}", "c", True), reading=UNFAMILIAR) for n in range(20)
+    ]
+    await recorded(store, refusal, *crowd, request("before", reading=SUSPECT), **limits)
+    desk = await recorded(store, request("last", raised=[(ALICE, escalation())]), **limits)
+    assert (await waiting(desk))[:3] == [("alarm", text) for text in ("last", "before", "bad")]
+    assert await desk.traffic.requests.get(refusal.id)
 
 
 async def test_what_strict_refuses_can_be_reviewed():
