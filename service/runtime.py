@@ -178,6 +178,7 @@ class Runtime:
                     log.info("Now serving %s with the bundle %s.", model, wanted)
                 except SetupError as error:
                     self._unusable[wanted] = time.time()
+                    self.telemetry.count_failure("bundle")
                     log.error("Keeping the bundle %s. %s", served.bundle.id, error)
 
     async def _check_models(self) -> None:

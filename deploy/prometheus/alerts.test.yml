@@ -88,6 +88,18 @@ tests:
           - exp_labels: {severity: warning, stage: store}
             exp_annotations: {summary: The store stage takes over 250 ms on 1% of requests.}
 
+  - name: an activated bundle that no worker can load
+    interval: 1m
+    input_series:
+      - {series: 'persist3_dependency_failures_total{dependency="bundle"}', values: 0+2x10 20x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: Persist3BundleUnusable
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The active bundle is damaged, or does not match the model."}
+      - {eval_time: 15m, alertname: Persist3BundleUnusable}
+
   - name: a rollout that does not finish
     interval: 1m
     input_series:

@@ -54,6 +54,13 @@ groups:
         annotations:
           summary: "Replicas judge {{ $labels.model }} with different bundles."
 
+      - alert: Persist3BundleUnusable
+        expr: sum(increase(persist3_dependency_failures_total{dependency="bundle"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The active bundle is damaged, or does not match the model.
+
   - name: persist3-detection
     rules:
       - alert: Persist3StreamEscalated

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from service.errors import SetupError
+from service.errors import Dependency, SetupError
 from service.record import Observer, Record
 from service.telemetry.logs import RequestLog, configure_logging
 from service.telemetry.metrics import Metrics
@@ -37,6 +37,10 @@ class Telemetry:
     def observe(self, record: Record) -> None:
         for observer in self._observers:
             observer.observe(record)
+
+    def count_failure(self, dependency: Dependency) -> None:
+        """For one that no request met."""
+        self._metrics.count_failure(dependency)
 
     def scrape(self, status: Status) -> bytes:
         """The body of `/metrics`, for all workers together."""

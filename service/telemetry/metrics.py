@@ -20,7 +20,7 @@ COUNTERS = {
     "alarms": (("reason",), "Alarms raised."),
     "escalations": (("action",), "Streams escalated, by the action taken."),
     "guard_verdicts": (("guard", "outcome"), "What each guard said."),
-    "dependency_failures": (("dependency",), "Requests on which a dependency failed."),
+    "dependency_failures": (("dependency",), "Requests and bundle loads that met a failure."),
     "prompts": (("model",), "Prompts that took a place in a window: no retries or tool steps."),
     "suspect_prompts": (("model",), "Of those, prompts that count as evidence towards an alarm."),
     "unfamiliar_prompts": (("model",), "Of those, prompts in a harmless window of no known kind."),
@@ -84,7 +84,7 @@ class Metrics:
         if record.cause and record.decision == "refused":
             add(("refusals", record.cause))
         for dependency in set(record.failures):
-            add(("dependency_failures", dependency))
+            self.count_failure(dependency)
         for stage, seconds in record.seconds.items():
             self._time("stage_seconds", stage, seconds)
         for verdict in record.verdicts:
@@ -100,6 +100,9 @@ class Metrics:
             add(("alarms", escalation.alarm.reason))
             add(("escalations", escalation.action))
             self._keep_alarm(stream.id, escalation.alarm.reason, escalation.at)
+
+    def count_failure(self, dependency: Dependency) -> None:
+        self._add(("dependency_failures", dependency))
 
     def close(self) -> None:
         self._lock.close()

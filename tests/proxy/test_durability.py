@@ -169,6 +169,7 @@ async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, i
         await bundles.activate(second.id, "test")
         eventually(lambda: f"Keeping the bundle {first.id}" in proxy.log.read_text())
         assert not proxy.refuses("Hello")
+        assert proxy.metric(FAILURES, dependency="bundle") >= 1
 
         await bundles.add(second, "test")
         assert proxy.admin.post(f"/admin/bundles/{second.id}/activate").is_success
