@@ -130,7 +130,10 @@ class _Discriminant:
             return np.asarray(weights / np.sqrt(max(variance, 1e-12)), np.float32)
 
         shifts = self._attack_means - centre
-        factor = cho_factor(spread.T, overwrite_a=True, check_finite=False)
+        try:
+            factor = cho_factor(spread.T, overwrite_a=True, check_finite=False)
+        except np.linalg.LinAlgError:
+            raise FitError("The honest prompts' states hardly differ. Give varied ones.") from None
         directions = cho_solve(factor, shifts.T, check_finite=False)
         shares = [_agreement(shifts @ directions), *([self._plain] if self._plain.any() else [])]
         each = np.stack([standardised(directions @ own) for own in shares], axis=1)

@@ -147,6 +147,25 @@ def test_one_kind_and_one_attack_source_are_enough():
         fit_default(small.where(small.attack), 0)
 
 
+@pytest.mark.parametrize(
+    ("layers", "columns"), [((6,), np.s_[:]), (synthetic.LAYERS, np.s_[:8])], ids=["last", "narrow"]
+)
+def test_one_layer_or_a_narrow_model_is_enough(layers, columns):
+    small = synthetic.sample(honest=3, attacks=2, rows=120)
+    states = States.from_floats(layers, small.states.pick(layers)[..., columns])
+    small = replace(small, states=states)
+    fitted = fit_default(small, 0)
+    assert first_alarm(fitted, fitted.observe(states.take(small.source == "attack0")))[1]
+    assert first_alarm(fitted, enrolled(fitted, small, "honest")) == (None, None)
+
+
+def test_honest_states_that_never_differ_are_named():
+    small = synthetic.sample(honest=3, attacks=2, rows=120)
+    small.states.bits[~small.attack] = small.states.bits[0]
+    with pytest.raises(FitError, match="hardly differ"):
+        fit_default(small, 0)
+
+
 def test_a_stream_must_look_like_both_plain_requests_and_attacks_at_large(sample):
     probe = fit_harm(replace(sample, plain=frozenset({"attack0"})), both=True).probe
     general, plain = (
