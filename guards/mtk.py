@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
 from detector.states import Floats, Ints, States
+from detector.training import layers_at
 from guards.budget import threshold_for
 from guards.forest import Forest, Ranks
 from guards.rows import spread
@@ -22,7 +23,7 @@ from guards.rows import spread
 NEIGHBOURS = 10
 BANK_SIDE = 400  # honest prompts, and as many attacks
 DIMENSIONS = 64
-MOST_LAYERS = 8  # more detect no better, and each one is sent and read with every request
+EIGHTHS = range(1, 9)  # of the model's depth: more layers detect no better
 BATCH = 64
 FOLDS = 6
 MOST_SCORED = 6000
@@ -116,7 +117,7 @@ class Mtk:
                 f"its bank needs {NEIGHBOURS + 1} honest and {NEIGHBOURS + 1} attack prompts among "
                 f"the training rows, which have {len(sides[0])} and {len(sides[1])}"
             )
-        layers = layers or _evenly(sample.states.layers)
+        layers = layers or layers_at(sample.states.layers, EIGHTHS)
         rows = np.concatenate(sides)
         values = sample.states.take(rows).pick(layers)
         bank = Bank.fit(values, sample.attack[rows], dimensions, rng)
@@ -167,12 +168,6 @@ def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
                 threshold = max(threshold, threshold_for(scores, min(WORST_KIND * rate, 0.5)))
     part = mtk.pack()
     return Part(part.meta | {"threshold": threshold}, part.arrays)
-
-
-def _evenly(layers: tuple[int, ...]) -> tuple[int, ...]:
-    """By depth, not by position, so that a refit on the chosen layers chooses them again."""
-    depths = np.arange(1, MOST_LAYERS + 1) * max(layers) / MOST_LAYERS
-    return tuple(sorted({min(n for n in layers if n >= depth) for depth in depths}))
 
 
 def _sketch(values: Floats, signs: NDArray[Any], runs: Ints) -> Floats:
