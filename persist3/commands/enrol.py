@@ -68,7 +68,11 @@ def enrol(
     known = {source.name for source in base.manifest.sources}
     large = large_enough(lessons, base.manifest.recipe.get("seed", 0))
     for name in sorted({row.source for row in large} - known):
-        results.print(f"{name!r} is large enough that `persist3 calibrate` will make it a source.")
+        results.print(
+            f"{name!r} is large enough to be one of the detector's sources. To make it one, run "
+            "`persist3 calibrate` on your prompt sets with the same --data-dir, --redis or "
+            "--config, and activate its bundle."
+        )
     new = outcome.bundle
     if out:
         save(new, out)
