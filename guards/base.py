@@ -7,6 +7,7 @@ from detector.states import States
 from guards.conversation import Conversation, Message
 
 Outcome = Literal["passed", "flagged", "blocked", "skipped", "failed"]
+GRAVITY: dict[Outcome, int] = {"skipped": 0, "passed": 1, "failed": 2, "flagged": 3, "blocked": 4}
 
 
 class GuardError(Exception):

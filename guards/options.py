@@ -1,4 +1,4 @@
-"""What the settings of all guards have in common."""
+"""What the sections of the settings have in common."""
 
 from typing import Annotated, Literal
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from guards.base import Guard, Outcome, Subject, Verdict
+from guards.base import GRAVITY, Guard, Outcome, Subject, Verdict
 from guards.conversation import Conversation, Message
 from guards.options import Action, GuardBase
 from guards.replies.escapes import unescape
@@ -15,7 +15,6 @@ from service.reply_text import Lane, Pieces
 from service.screening import judge
 
 WINDOWS_AT_ONCE = 4
-_GRAVITY = {"skipped": 0, "passed": 1, "failed": 2, "flagged": 3, "blocked": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +164,7 @@ class Inspection:
         old = self._verdicts[guard.name]
         self._verdicts[guard.name] = Verdict(
             guard.name,
-            max(old.outcome, new.outcome, key=_GRAVITY.__getitem__),
+            max(old.outcome, new.outcome, key=GRAVITY.__getitem__),
             max((score for score in (old.score, new.score) if score is not None), default=None),
             old.seconds + new.seconds,
         )

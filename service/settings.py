@@ -7,8 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -25,8 +23,8 @@ from pydantic_settings import (
     SettingsConfigDict,
     SettingsError,
 )
-from yarl import URL
 
+from guards.options import Section, ServerRoot
 from guards.settings import GuardSettings
 from service.bundle import BackendName
 from service.errors import SetupError
@@ -46,10 +44,6 @@ def _expanded(path: Path) -> Path:
 
 
 Place = Annotated[Path, AfterValidator(_expanded)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Streams(Section):
@@ -119,10 +113,10 @@ class Settings(BaseSettings):
     redis: SecretStr | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
-    upstream: str | None = None
+    upstream: ServerRoot | None = None
     upstream_key: SecretStr | None = None  # for our own requests; callers bring theirs
     worker_secret: SecretStr | None = None
-    pooling_url: str | None = None
+    pooling_url: ServerRoot | None = None
     backend: BackendName | None = None  # for `calibrate`; when serving, the bundle says
     model: str | None = None  # likewise
     bundle: Annotated[list[Place], NoDecode] = []  # one for each served model
@@ -139,18 +133,6 @@ class Settings(BaseSettings):
     refusal: Refusal = Refusal()
     guards: GuardSettings = GuardSettings()
     review: ReviewSettings = ReviewSettings()
-
-    @field_validator("upstream", "pooling_url")
-    @classmethod
-    def _server_root(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parsed = URL(url)
-        if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query_string:
-            raise ValueError("expected a server's address, such as http://127.0.0.1:8000")
-        if parsed.user or parsed.password:
-            raise ValueError("put no credentials in the address: set `upstream_key`")
-        return url.rstrip("/").removesuffix("/v1")
 
     @field_validator("bundle", mode="before")
     @classmethod

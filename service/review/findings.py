@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from guards.base import Verdict
+from guards.base import GRAVITY, Verdict
 from service.record import Record
 from service.review.items import Item, Severity, Text
 from service.review.kept import clip, clip_text, excerpt
@@ -54,7 +54,7 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
 
 def lookup(record: Record, found: list[Finding]) -> Lookup:
     # A request with many prompts has each guard's verdict many times: keep its worst.
-    worst = {v.guard: v for v in sorted(record.verdicts, key=lambda v: _WEIGHT[v.outcome])}
+    worst = {v.guard: v for v in sorted(record.verdicts, key=lambda v: GRAVITY[v.outcome])}
     return Lookup(
         id=record.id,
         at=record.at,
@@ -70,9 +70,6 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
         threshold=record.reading.threshold if record.reading else None,
         items=[finding.item.id for finding in found],
     )
-
-
-_WEIGHT = {"skipped": 0, "passed": 1, "failed": 2, "flagged": 3, "blocked": 4}
 
 
 def _hits_by_prompt(record: Record) -> list[list[Verdict]]:

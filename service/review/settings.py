@@ -1,14 +1,6 @@
 """The `[review]` settings."""
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SecretStr,
-    field_validator,
-)
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, field_validator
 from yarl import URL
 
 from guards.options import Section, ServerRoot
@@ -23,9 +15,7 @@ class Rewriter(Section):
     languages: tuple[str, ...] = ("Spanish", "Chinese", "Russian")
 
 
-class ReviewSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class ReviewSettings(Section):
     keep_text: bool = True  # of flagged prompts, and of those that count towards an alarm
     keep_unfamiliar_text: bool = False  # such prompts are harmless, and may be most of the traffic
     text_chars: PositiveInt = 32_000  # of one conversation
