@@ -14,7 +14,7 @@ def server_root(url: str) -> str:
     if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query_string:
         raise ValueError("expected a server's address, such as http://127.0.0.1:8000")
     if parsed.user or parsed.password:
-        raise ValueError("put no credentials in the address: the key has a setting of its own")
+        raise ValueError("put no credentials in the address: set `upstream_key` or its own `key`")
     return url.rstrip("/").removesuffix("/v1")
 
 
