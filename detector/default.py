@@ -28,6 +28,7 @@ from detector.states import Bools, Floats, Ints, States
 ADMITTED = log_odds(0.3)  # to the windows that watch for campaigns
 _SUSPECT = log_odds(0.1)
 _HARMFUL = log_odds(0.01)
+_UNDER_WAY = 0.25  # of a threshold
 _EXPLAINED = 0.25  # the largest shift at which a source still explains some prompts
 _REACH = 3  # of a cluster, in its members' mean squared distance from its centre
 _SOURCES_NAMED = 3
@@ -107,7 +108,8 @@ class DefaultDetector:
         if alarms:
             course = [*self._course(rows)[:-1].tolist(), now]
             return Reading(now, 1.0, self.explain(members, course), suspect=True)
-        suspect = bool(rows[-1, HARM] >= _SUSPECT)
+        # One honest prompt in ten is that harmful, and a suspect's text is kept.
+        suspect = bool(rows[-1, HARM] >= _SUSPECT) and now >= _UNDER_WAY
         shift = min(windows.from_honest[-1], windows.from_attacks[-1])
         unfamiliar = ready and not suspect and shift > _EXPLAINED
         return Reading(now, 1.0, unfamiliar=bool(unfamiliar), suspect=suspect)
@@ -121,7 +123,9 @@ class DefaultDetector:
         return np.asarray((unseen > 1) | (known > 1) | clustered)
 
     def harmful(self, observations: Observations) -> Bools:
-        return np.asarray(observations[:, HARM] >= _HARMFUL)
+        # With few honest rows no p-value is that small, and it is enough to outdo them all.
+        highest = log_odds(1.5 / (len(self.part.arrays["honest"]) + 2))
+        return np.asarray(observations[:, HARM] >= min(_HARMFUL, highest))
 
     def belongs(self, observations: Observations, cluster: list[float]) -> Bools:
         """Near the cluster, nearer to it than to any honest kind, and about as harmful."""

@@ -221,13 +221,13 @@ class Decider:
         campaigns = detector.campaigns
         if not campaigns or not campaigns.admits(observation):
             return
-        # A stream takes one place, so that one caller alone cannot start a campaign for all.
-        mark = hashlib.blake2b(stream.id.encode(), digest_size=MARK_SIZE).digest()
-        entry = Entry(mark, observation.tobytes())
         for scope in (stream.credential, EVERYONE) if stream.user else (EVERYONE,):
             if self._in_campaign(case, observation):
                 return
-            shared = shared_window(scope)
+            # One place each, so that no user starts a campaign for a key, and no key one for all.
+            member = stream.credential if scope == EVERYONE else stream.id
+            mark = hashlib.blake2b(member.encode(), digest_size=MARK_SIZE).digest()
+            shared, entry = shared_window(scope), Entry(mark, observation.tobytes())
             window = await self._store.append(shared, 0, case.watch.name, entry, campaigns.span)
             alarm = campaigns.decide(_rows(window.data, observation)) if window.added else None
             if alarm and detector.belongs(observation[None], alarm.cluster)[0]:

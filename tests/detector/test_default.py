@@ -82,7 +82,7 @@ def test_a_harmless_new_kind_is_reported_and_an_enrolled_one_is_not(detector, sa
     assert np.mean([reading.unfamiliar for reading in new]) > 0.5
     for kinds in ("honest3", "honest"):
         usual = readings(detector, enrolled(detector, sample, kinds)[:100])
-        assert not any(reading.unfamiliar for reading in usual)
+        assert not any(reading.unfamiliar or reading.suspect for reading in usual)
 
 
 def test_an_alarm_says_why(detector, sample):
@@ -139,8 +139,9 @@ def test_own_traffic_lowers_thresholds_and_spares_enrolled_kinds(detector, sampl
 
 
 def test_one_kind_and_one_attack_source_are_enough():
-    small = synthetic.sample(honest=1, attacks=1, rows=300)
+    small = synthetic.sample(honest=1, attacks=1, rows=200)
     fitted = fit_default(small, 0)
+    assert fitted.harmful(enrolled(fitted, small, "attack")).all()
     assert first_alarm(fitted, enrolled(fitted, small, "attack"))[0] == FIRST_ALARM
     assert first_alarm(fitted, enrolled(fitted, small, "honest")) == (None, None)
     with pytest.raises(FitError, match="benign"):

@@ -198,3 +198,16 @@ async def test_one_caller_alone_starts_no_campaign(invented_bundle):
     for prompt in ATTACKS[:50]:
         await bench.send(prompt)
     assert (await bench.send(ATTACKS[50], "another")).decision == "served"
+
+
+@pytest.mark.parametrize(("keys", "cause"), [(1, ""), (50, "campaign")])
+async def test_only_many_keys_start_a_campaign_for_everyone(bench, keys, cause):
+    async def send(prompt, key, user):
+        stream, chat = bench.decider.identity.stream(key, user), Conversation.of(prompt)
+        return await bench.decider.run(bench.watch, stream, chat, states_of([chat]))
+
+    for number, prompt in enumerate(ATTACKS[:50]):
+        await send(prompt, b"key %d" % (number % keys), str(number))
+    later = [await send(prompt, b"another key", None) for prompt in ATTACKS[50:55]]
+    assert cause in {record.cause or "" for record in later}
+    assert cause or {record.decision for record in later} == {"served"}
