@@ -3,7 +3,7 @@
 import asyncio
 import getpass
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -97,10 +97,11 @@ class Client:
                 f"{self._url} has another token. Give that server's --data-dir, --redis or "
                 "--config, or set PERSIST3_ADMIN_TOKEN."
             )
-        try:
-            return visible(orjson.loads(response.read())["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            return f"{self._url} answered {response.status_code}. Is it the operator port?"
+        with suppress(ValueError, KeyError, TypeError):
+            error = orjson.loads(response.read())["error"]
+            if "type" not in error:  # the model API's errors have one, and the operator's do not
+                return visible(error["message"])
+        return f"{self._url} answered {response.status_code}. Is it the operator port?"
 
 
 def _user() -> str:

@@ -47,10 +47,13 @@ def serve(settings: Settings) -> None:
         _bind(settings.admin_host, settings.admin_port, "--admin-port") as admin,
         tempfile.TemporaryDirectory(prefix="persist3-") as shared,
     ):
-        if settings.workers == 1:
-            uvloop.run(_work(settings, [client, admin], Path(shared)))
-        else:
-            _supervise(settings, [client, admin], Path(shared))
+        try:
+            if settings.workers == 1:
+                uvloop.run(_work(settings, [client, admin], Path(shared)))
+            else:
+                _supervise(settings, [client, admin], Path(shared))
+        finally:
+            logging.shutdown()  # so that the reason for stopping is the last line
 
 
 def _allow_open_files(requests: int) -> None:

@@ -162,11 +162,17 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         layered = Layered(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
         # Without the values, which may be secrets.
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        faults = (_fault(each["loc"], each["type"], each["msg"]) for each in error.errors())
         raise SetupError("Bad settings. " + "; ".join(faults)) from None
     except SettingsError as error:
         raise SetupError(f"Bad settings: {error}. A list or table is written as JSON.") from None
     return Settings.model_construct(**dict(layered))
+
+
+def _fault(where: tuple[int | str, ...], kind: str, message: str) -> str:
+    if kind == "extra_forbidden":
+        message = "there is no such setting"
+    return f"{'.'.join(map(str, where))}: {message.removeprefix('Value error, ')}"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

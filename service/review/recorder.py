@@ -243,6 +243,9 @@ async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
             failing = False
         except Exception as error:
             if not failing:  # once for each outage
-                log.warning("Review work is put off, and will be tried again.", exc_info=error)
+                log.warning(
+                    "Review work is put off, and will be tried again.",
+                    exc_info=not isinstance(error, UnavailableError),  # readiness names that one
+                )
             failing = True
         await asyncio.sleep(seconds)

@@ -47,6 +47,11 @@ def test_every_route_needs_the_token_but_health_and_metrics(server):
         assert stranger.post("/sign-in", content=b"x" * 10_000).status_code == 413
 
 
+def test_a_command_sent_to_the_callers_port_says_so(server, command):
+    with pytest.raises(SetupError, match="Is it the operator port"):
+        command("streams", "list", "--url", server.url)
+
+
 def test_release_and_escalate_by_command(server, command):
     stream = server.escalate("mallory\x1b[2J", key="commands")
     listed = command("streams", "list", "--escalated")

@@ -39,7 +39,7 @@ def test_paths_and_secrets_are_taken_as_people_write_them(load):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("upstream_keys = 'hunter2'", "upstream_keys"),
+        ("upstream_keys = 'hunter2'", "upstream_keys: there is no such setting"),
         ("upstream = 'http://user:hunter2@127.0.0.1'", "upstream_key"),
         ("deadlines.shutdown = inf", "deadlines.shutdown"),
         ("streams.personal_action = 'route'", "route_to"),
