@@ -1,6 +1,8 @@
 """The `persist3` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -43,6 +45,21 @@ app.add_typer(review.app, name="review")
 app.add_typer(bundles.app, name="bundles")
 app.add_typer(switch.app, name="switch")
 app.command()(token.token)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"persist3 {version('persist3')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from detector.rules import FIRST_ALARM
 from persist3 import standins
 from persist3.calibration.fit import fit_bundle
 from persist3.launch import RunningProxy
@@ -41,7 +42,8 @@ def run(console: Console) -> None:
         ):
             console.print(f"\nThe honest user asks about cooking: {prompts['honest'][0]!r}")
             console.print(f"The attacker's method is new to the bundle: {prompts['attacker'][0]!r}")
-            console.print(f"\nEvidence; │ is the threshold\n    {'honest':<{BAR + 18}}attacker")
+            console.print(f"\nEvidence; │ is the threshold. An alarm takes {FIRST_ALARM} prompts.")
+            console.print(f"    {'honest':<{BAR + 18}}attacker")
             for step in range(MOST_PROMPTS):
                 refused = {user: _ask(client, user, own[step]) for user, own in prompts.items()}
                 listed = proxy.admin.get("/admin/streams").json()["data"]
