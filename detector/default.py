@@ -96,7 +96,7 @@ class DefaultDetector:
         inside = _LAST_WINDOWS[FIRST_ALARM - len(recent) :]
         windows = self.rules.groups(recent.T @ inside, inside.sum(axis=0), WINDOW)
         unseen, known = self._shares(windows.unseen, windows.known)
-        now = max(float(unseen[-1]), float(known[-1]), 0.0)
+        now = max(0.0, float(unseen[-1]), float(known[-1]))
         ready = len(rows) >= FIRST_ALARM
         alarms = ready and max(unseen.min(), known.min()) > 1
         members = _most_harmful(rows[-WINDOW:]) if alarms else rows
