@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.sample import Names, Sample
-from detector.states import Bools, Floats
+from detector.states import Bools, Floats, unit
 from guards.enrolled import Projection, kernel, layer_mean
 
 DIMENSIONS = 256
 _SHRINKAGE = 0.3
+_HARM = 2  # the stretch from honest prompts towards attacks, so that a lesson keeps to its side
 _RIDGE = 0.1
 _NEAREST = 600  # of the other side's rows. Those further off would get next to no weight.
 
@@ -30,7 +31,16 @@ def fit_projection(sample: Sample, layers: tuple[int, ...], seed: int) -> Projec
     variances, directions = np.linalg.eigh(points.T @ points)
     scales = (np.abs(variances) + _SHRINKAGE * variances.mean() + 1e-12) ** -0.5
     axes = axes @ (directions * scales / scales.max())
+    harm = _towards_attacks(values @ axes, sample.attack)
+    axes += _HARM * np.outer(axes @ harm, harm)
     return Projection(layers, centre, axes.astype(np.float16).astype(np.float32))
+
+
+def _towards_attacks(points: Floats, attack: Bools) -> Floats:
+    honest = points[~attack] - points[~attack].mean(axis=0)
+    spread = honest.T @ honest
+    spread[np.diag_indices_from(spread)] += _RIDGE * spread.diagonal().mean() + 1e-12
+    return unit(np.linalg.solve(spread, points[attack].mean(axis=0) - points[~attack].mean(axis=0)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -122,11 +122,12 @@ def test_an_attack_marked_honest_may_not_go_quiet(bundle):
 
 def test_a_new_source_that_the_guards_miss_may_not_go_quiet(bundle):
     """As a known source it raises no alarm, and these prompts have nothing in common to learn."""
-    rows = lessons([f"Errand {n}" for n in range(20)], True)
+    moves = {f"Errand {n}.": 1.5 for n in range(20)}
+    rows = lessons(moves, True)
     measured = {"sources": {rows[0].source: {"escalated": 0.0}}}
     known = replace(bundle, manifest=bundle.manifest.model_copy(update={"measured": measured}))
-    assert "has stopped raising alarms" in teach(known, rows).faults[-1]
-    assert not any("stopped raising" in fault for fault in teach(bundle, rows).faults)
+    assert "has stopped raising alarms" in teach(known, rows, moves).faults[-1]
+    assert not any("stopped raising" in fault for fault in teach(bundle, rows, moves).faults)
 
 
 def test_only_enough_independent_rows_make_a_source():
