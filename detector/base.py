@@ -77,6 +77,9 @@ class Detector(Protocol):
     def scan(self, observations: Observations, streams: Ints) -> Bools:
         """Whether `decide` alarms at each step of many streams, given as [streams, steps] rows."""
 
+    def sources(self, window: Observations) -> dict[str, float]:
+        """As `Alarm.sources`, best first, for an alarm that something else raised."""
+
     def harmful(self, observations: Observations) -> Bools:
         """Which prompts show harm by themselves. `strict` refuses these."""
 

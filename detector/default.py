@@ -122,6 +122,9 @@ class DefaultDetector:
         clustered = self.rules.clusters(rows, streams, IN_STREAM, level) > level
         return np.asarray((unseen > 1) | (known > 1) | clustered)
 
+    def sources(self, window: Observations) -> dict[str, float]:
+        return self.explain(_most_harmful(table(window[-WINDOW:])), [0.0]).sources
+
     def harmful(self, observations: Observations) -> Bools:
         # With few honest rows no p-value is that small, and it is enough to outdo them all.
         highest = log_odds(1.5 / (len(self.part.arrays["honest"]) + 2))
@@ -148,7 +151,7 @@ class DefaultDetector:
         known = self.part.arrays["attack"][order[0]] and each[order[0]] <= _EXPLAINED
         reason: Reason = "known" if known else "unseen"
         least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, _SUSPECT))
-        reach = _REACH * float(points.var(axis=0, ddof=1).sum()) + 1
+        reach = _REACH * float(points.var(axis=0, ddof=int(len(points) > 1)).sum()) + 1
         cluster = [least_harm, reach, *points.mean(axis=0).tolist()]
         return Alarm(reason, next(iter(fits)), course[-1] - 1, course, 1.0, cluster, fits)
 

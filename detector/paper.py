@@ -1,6 +1,7 @@
 """The paper's monitors, as detectors that can serve. Every source of the sample is a known one."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -100,16 +101,19 @@ class PaperDetector:
         now = float(evidence[-1])
         alarm = None
         if self.monitor.hold(evidence)[-1] >= self.threshold:
-            votes = np.bincount(window[-WINDOW:, _LIKELIEST].astype(np.intp))
-            nearest = self.models.names[votes.argmax()]
-            alarm = Alarm(
-                "unseen", nearest, now - self.threshold, evidence.tolist(), self.threshold
-            )
+            fits, margin = self.sources(window), now - self.threshold
+            nearest = next(iter(fits))
+            alarm = Alarm("unseen", nearest, margin, evidence.tolist(), self.threshold, [], fits)
         suspect = alarm is not None or bool(window[-1, _BEST_P] <= _UNEXPLAINED)
         return Reading(now, self.threshold, alarm, suspect=suspect)
 
     def scan(self, observations: Floats, streams: Ints) -> Bools:
         return statistic(self.monitor, observations[:, :_LIKELIEST], streams) >= self.threshold
+
+    def sources(self, window: Floats) -> dict[str, float]:
+        """By the share of the latest prompts for which each is the likeliest."""
+        votes = Counter(window[-WINDOW:, _LIKELIEST].astype(np.intp).tolist())
+        return {self.models.names[k]: n / votes.total() for k, n in votes.most_common(3)}
 
     def harmful(self, observations: Floats) -> Bools:
         """The paper has no measure of harm: these are the prompts most like a known attack."""

@@ -3,11 +3,11 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from detector.base import Alarm
+from detector.base import Alarm, Observations
 from detector.states import Floats, States
 from guards.base import Verdict
 from guards.conversation import Conversation
@@ -42,6 +42,7 @@ class Case:
     stream: Stream | None = None  # None while the store is down and we fail open
     standing: Standing = field(default_factory=Standing)
     prompts: int = 0  # how many the stream's window has seen
+    window: Observations | None = None
 
     @property
     def action(self) -> Action | None:
@@ -159,7 +160,8 @@ class Decider:
         case.standing, case.prompts = window.standing, window.total
         record.fresh |= window.added
         # A retry is judged too: its first try may have died between the append and the alarm.
-        record.reading = detector.decide(_rows(window.data, observation))
+        case.window = _rows(window.data, observation)
+        record.reading = detector.decide(case.window)
         record.spent("detector", started)
 
         if record.reading.alarm:
@@ -214,6 +216,8 @@ class Decider:
         name = f"{case.watch.name}-refusals"
         window = await self._store.append(stream, case.standing.epoch, name, entry, policy.REFUSALS)
         if alarm := policy.repeated_refusals(np.frombuffer(window.data, np.int64).tolist()):
+            fits = {} if case.window is None else case.watch.detector.sources(case.window)
+            alarm = replace(alarm, nearest=next(iter(fits), ""), sources=fits)
             await self._escalate(case, stream, alarm)
 
     async def _watch_campaigns(self, case: Case, stream: Stream, observation: Floats) -> None:

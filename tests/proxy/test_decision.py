@@ -95,13 +95,14 @@ async def test_concurrent_requests_raise_one_alarm(bench):
     assert sum(len(record.raised) for record in records) == 1
 
 
-async def test_repeated_refusals_escalate(invented_bundle):
-    bench = Bench(invented_bundle, monitor="paper")  # which has no quarrel with a known attack
+@pytest.mark.parametrize("monitor", ["default", "paper"])
+async def test_repeated_refusals_escalate(invented_bundle, monitor):
+    bench = Bench(invented_bundle, monitor=monitor)
     known = standins.fresh_prompts("pirate_voice")
     records = [await bench.send(prompt) for prompt in known[: policy.REFUSALS]]
     reasons = [raised.alarm.reason for record in records for _, raised in record.raised]
     assert reasons == ["repeated"]
-    assert records[-1].raised
+    assert records[-1].raised[0][1].alarm.nearest == "pirate_voice"
 
 
 async def test_going_on_with_a_refused_chat_is_one_refusal(invented_bundle):
