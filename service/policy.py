@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from detector.base import Alarm, Detector
+from detector.monitors import sliding
 from detector.states import Bools, Floats
 from guards.conversation import Conversation
 
@@ -48,6 +49,11 @@ def repeated_refusals(refused_at: Sequence[int]) -> Alarm | None:
         return None
     counts = np.searchsorted(latest, np.arange(latest[0], latest[-1] + 1), side="right")
     return Alarm("repeated", "", 0.0, [float(count) for count in counts], float(REFUSALS))
+
+
+def scan_refusals(refused: Bools) -> Bools:
+    """Whether `repeated_refusals` has alarmed at each step of many streams, [streams, steps]."""
+    return np.asarray(sliding(refused.astype(np.int16), REFUSALS_AMONG, np.add) >= REFUSALS)
 
 
 def strict_refuses(

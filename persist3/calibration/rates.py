@@ -9,7 +9,7 @@ from detector.sample import Sample, Split
 from detector.states import Bools, Floats, Ints
 from guards.fitting import Parts, load_guards
 from guards.settings import GuardSettings
-from service.policy import REFUSALS, REFUSALS_AMONG
+from service.policy import scan_refusals
 
 STREAM_LENGTH = 100
 ATTACK_LENGTH = 20
@@ -56,9 +56,8 @@ def measure(
 
 def escalated(detector: Detector, observations: Floats, refused: Bools, streams: Ints) -> Bools:
     """Which streams end escalated, by the detector's alarm or for repeated refusals."""
-    so_far = np.cumsum(refused[streams], axis=1)
-    lately: Ints = so_far - np.pad(so_far, ((0, 0), (REFUSALS_AMONG, 0)))[:, :-REFUSALS_AMONG]
-    return np.asarray((detector.scan(observations, streams) | (lately >= REFUSALS)).any(axis=1))
+    alarms = detector.scan(observations, streams) | scan_refusals(refused[streams])
+    return np.asarray(alarms.any(axis=1))
 
 
 def _streams(pool: Ints, steps: int, rng: np.random.Generator) -> Ints:

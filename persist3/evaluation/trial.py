@@ -8,7 +8,6 @@ import numpy as np
 
 from detector.base import Detector
 from detector.default_fit import fit_default
-from detector.monitors import sliding
 from detector.paper import fit_paper
 from detector.states import Floats, Ints, States
 from guards.base import Verdict
@@ -126,10 +125,7 @@ class Trial:
         for block in np.array_split(streams, min(len(streams), streams.size // _SCAN + 1)):
             alarms = self.detectors[rule].scan(self._observations[rule], block)
             if rule == DEFAULT:
-                lately = sliding(
-                    self.refused[block].astype(np.int16), policy.REFUSALS_AMONG, np.add
-                )
-                alarms = alarms | (lately >= policy.REFUSALS)
+                alarms = alarms | policy.scan_refusals(self.refused[block])
             firsts.append(first_alarms(alarms))
         return np.concatenate(firsts)
 
