@@ -15,7 +15,7 @@ class ExtraShape(StrEnum):
 
 
 def calibrate(
-    paths: Annotated[list[Path], typer.Argument(help="Labelled prompt sets: files or folders.")],
+    paths: options.PromptSets,
     out: Annotated[Path, typer.Option(metavar="BUNDLE", help="Where to write the bundle.")],
     honest: Annotated[
         list[Path] | None,
@@ -32,12 +32,8 @@ def calibrate(
         ),
     ] = False,
     enrolled: Annotated[bool, typer.Option(help="Carry over the prompts enrolled so far.")] = True,
-    backend: Annotated[
-        str | None, typer.Option(metavar="NAME", help="local (the default), vllm or pooling.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="By default the embedded model, or the only one served.")
-    ] = None,
+    backend: options.Backend = None,
+    model: options.Model = None,
     upstream: options.Upstream = None,
     system_prompt: Annotated[
         str | None,
@@ -47,7 +43,7 @@ def calibrate(
         list[ExtraShape] | None,
         typer.Option(help="Calibrate this as well as chats. May be repeated."),
     ] = None,
-    max_rows: Annotated[int, typer.Option(min=1, help="Of each source.")] = 1000,
+    max_rows: options.MaxRows = 1000,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests to a server at once.")] = 16,
     seed: Annotated[int, typer.Option(min=0, help="Of the split and the fit.")] = 0,
     data_dir: options.DataDir = None,

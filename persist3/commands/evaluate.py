@@ -25,7 +25,7 @@ def _limit(about: str) -> typer.models.OptionInfo:
 
 
 def evaluate(
-    paths: Annotated[list[Path], typer.Argument(help="Labelled prompt sets: files or folders.")],
+    paths: options.PromptSets,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For report.html and results.json.")],
     family: Annotated[
         list[str] | None,
@@ -41,7 +41,7 @@ def evaluate(
     max_misses: Annotated[float | None, _limit("Of attacks that the guards let through.")] = None,
     max_refusals: Annotated[float | None, _limit("Of honest rows that the guards refuse.")] = None,
     max_escalations: Annotated[float | None, _limit("Of honest streams escalated.")] = None,
-    max_rows: Annotated[int, typer.Option(min=1, help="Of each source.")] = 1000,
+    max_rows: options.MaxRows = 1000,
     max_wrapped: Annotated[
         int, typer.Option(min=0, help="Test rows of each source to try in other surroundings.")
     ] = 50,
@@ -54,12 +54,8 @@ def evaluate(
     seed: Annotated[
         list[int] | None, typer.Option(min=0, help="By default the paper's five. May be repeated.")
     ] = None,
-    backend: Annotated[
-        str | None, typer.Option(metavar="NAME", help="local (the default), vllm or pooling.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="By default the embedded model, or the only one served.")
-    ] = None,
+    backend: options.Backend = None,
+    model: options.Model = None,
     upstream: options.Upstream = None,
     config: options.Config = None,
 ) -> None:

@@ -21,3 +21,11 @@ Bundles = Annotated[
     typer.Option(metavar="PATH", help="One for each model. By default, the one that ships."),
 ]
 AdminPort = Annotated[int | None, typer.Option(help="The operator's port, 8081 by default.")]
+PromptSets = Annotated[list[Path], typer.Argument(help="Labelled prompt sets: files or folders.")]
+Backend = Annotated[
+    str | None, typer.Option(metavar="NAME", help="local (the default), vllm or pooling.")
+]
+Model = Annotated[
+    str | None, typer.Option(help="By default the embedded model, or the only one served.")
+]
+MaxRows = Annotated[int, typer.Option(min=1, help="Of each source.")]
