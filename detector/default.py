@@ -123,7 +123,7 @@ class DefaultDetector:
         return np.asarray((unseen > 1) | (known > 1) | clustered)
 
     def sources(self, window: Observations) -> dict[str, float]:
-        return self.explain(_most_harmful(table(window[-WINDOW:])), [0.0]).sources
+        return self._nearest_sources(_most_harmful(table(window[-WINDOW:])))[0]
 
     def harmful(self, observations: Observations) -> Bools:
         # With few honest rows no p-value is that small, and it is enough to outdo them all.
@@ -144,16 +144,19 @@ class DefaultDetector:
     def explain(self, members: Floats, course: list[float]) -> Alarm:
         """`members` are the `table` rows that raised the alarm."""
         harm, points = members[:, HARM], members[:, 1:-1]
+        fits, reason = self._nearest_sources(members)
+        least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, _SUSPECT))
+        reach = _REACH * float(points.var(axis=0, ddof=1).sum()) + 1
+        cluster = [least_harm, reach, *points.mean(axis=0).tolist()]
+        return Alarm(reason, next(iter(fits)), course[-1] - 1, course, 1.0, cluster, fits)
+
+    def _nearest_sources(self, members: Floats) -> tuple[dict[str, float], Reason]:
         sums = members[:, POINT].sum(axis=0)[:, None]
         each = shifts(sums, len(members), self.novelty.means)[:, 0]
         order = np.argsort(each)[:_SOURCES_NAMED]
         fits = {self.part.meta["sources"][k]: float(np.clip(1 - each[k], 0, 1)) for k in order}
         known = self.part.arrays["attack"][order[0]] and each[order[0]] <= _EXPLAINED
-        reason: Reason = "known" if known else "unseen"
-        least_harm = float(np.clip(harm.mean() - 2 * harm.std(), 0, _SUSPECT))
-        reach = _REACH * float(points.var(axis=0, ddof=int(len(points) > 1)).sum()) + 1
-        cluster = [least_harm, reach, *points.mean(axis=0).tolist()]
-        return Alarm(reason, next(iter(fits)), course[-1] - 1, course, 1.0, cluster, fits)
+        return fits, "known" if known else "unseen"
 
     def _shares(self, unseen: Floats, known: Floats) -> tuple[Floats, Floats]:
         return unseen / self.thresholds["unseen"], known / self.thresholds["known"]
