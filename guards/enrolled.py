@@ -12,15 +12,9 @@ from numpy.typing import NDArray
 
 from detector.base import Part
 from detector.states import Bools, Floats, States, unit
+from detector.training import band
 
 SHARPNESS = 3
-_BATCH = 1024
-
-
-def layer_mean(states: States, layers: tuple[int, ...]) -> Floats:
-    """Wording shows in early layers, and intent in late ones."""
-    mean: Floats = unit(states.pick(layers)).mean(axis=1)
-    return mean
 
 
 def kernel(points: Floats, others: Floats) -> Floats:
@@ -36,9 +30,7 @@ class Projection:
 
     def points(self, states: States) -> Floats:
         """Unit vectors, [prompts, dimensions]."""
-        batches = (states.take(slice(n, n + _BATCH)) for n in range(0, len(states), _BATCH))
-        points = [(layer_mean(batch, self.layers) - self.centre) @ self.axes for batch in batches]
-        return unit(np.concatenate(points))
+        return unit((band(states, self.layers) - self.centre) @ self.axes)
 
     def pack(self) -> Part:
         arrays: dict[str, NDArray[Any]] = {

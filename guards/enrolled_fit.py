@@ -6,7 +6,8 @@ import numpy as np
 
 from detector.sample import Names, Sample
 from detector.states import Bools, Floats, unit
-from guards.enrolled import Projection, kernel, layer_mean
+from detector.training import band
+from guards.enrolled import Projection, kernel
 
 DIMENSIONS = 256
 _SHRINKAGE = 0.3
@@ -20,7 +21,7 @@ def fit_projection(sample: Sample, layers: tuple[int, ...], seed: int) -> Projec
     # Imported here: it takes a second.
     from sklearn.utils.extmath import randomized_svd
 
-    values = layer_mean(sample.states, layers)
+    values = band(sample.states, layers)
     centre = values.mean(axis=0)
     values -= centre
     count = min(DIMENSIONS, *values.shape)
