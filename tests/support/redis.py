@@ -56,8 +56,12 @@ class RedisServer:
         finally:
             self._process.send_signal(signal.SIGCONT)
 
-    def is_following(self):
-        return self.client.info("replication").get("master_link_status") == "up"
+    def feeds_a_replica(self):
+        """Empties the server, as a write that needs no key slot, and sees a replica confirm it.
+
+        A new replica calls its link up as much as a second before the master streams to it.
+        """
+        return self.client.pipeline(transaction=False).flushall().wait(1, 100).execute()[1] > 0
 
     def _answers(self):
         assert self._process.poll() is None, "redis-server ended at its start"
@@ -74,7 +78,7 @@ def sentinel_group(folder):
             folder / "replica", f"replicaof 127.0.0.1 {master.port}", password="pass"
         ) as replica,
     ):
-        eventually(replica.is_following)
+        eventually(master.feeds_a_replica)
         lines = (
             f"sentinel monitor main 127.0.0.1 {master.port} 1",
             "sentinel auth-pass main pass",
@@ -114,7 +118,7 @@ def cluster(folder, replicas=0):
         for follower, master in zip(followers, masters, strict=False):
             leader = master.client.execute_command("CLUSTER MYID")
             follower.client.execute_command("CLUSTER REPLICATE", leader)
-            eventually(follower.is_following)
+            eventually(master.feeds_a_replica)
         hosts = ",".join(node.address for node in masters)
         yield f"redis+cluster://:pass@{hosts}", masters, followers
 
