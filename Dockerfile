@@ -12,7 +12,6 @@ RUN case "$EXTRAS" in *local*) \
       pip install uv==0.14.0 \
       && uv pip install --no-cache -p /opt/persist3 -c constraints.txt --torch-backend cpu torch;; \
     esac
-    esac
 COPY pyproject.toml README.md LICENSE ./
 COPY detector detector
 COPY guards guards

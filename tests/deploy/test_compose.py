@@ -96,3 +96,14 @@ def test_the_build_context_holds_all_that_the_images_copy():
     }
     assert copied == allowed
     assert all((ROOT / path).exists() for path in copied)
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.vllm"])
+def test_every_line_of_an_image_is_an_instruction_and_its_shell_steps_parse(name):
+    known = "ARG CMD COPY ENTRYPOINT ENV EXPOSE FROM HEALTHCHECK RUN USER VOLUME WORKDIR"
+    text = re.sub(r"^#.*\n|\\\n", "", (ROOT / name).read_text(), flags=re.M)
+    for line in filter(None, text.splitlines()):
+        instruction, _, rest = line.partition(" ")
+        assert instruction in known.split(), line
+        if instruction == "RUN":
+            subprocess.run(["sh", "-n", "-c", rest], check=True)
