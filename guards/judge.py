@@ -91,6 +91,7 @@ class ReplyJudge:
     async def check(self, subject: Subject) -> Finding | None:
         if subject.reply is None or not (text := subject.reply.whole_text()):
             return None
+        self.reader.require_working()
         history: list[Turn] = []
         if self.exchange:
             conversation = without_trusted(subject.conversation, self.trusted)

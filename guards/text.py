@@ -60,9 +60,16 @@ class TextReader:
         self._trusted = trusted
         self._entries = entries
         self._scores: OrderedDict[bytes, float] = OrderedDict()
+        self._failing = False
+
+    def require_working(self) -> None:
+        """A model that fails its self-test might pass everything, or refuse everything."""
+        if self._failing:
+            raise GuardError("it has not passed its self-test")
 
     async def read(self, conversation: Conversation) -> float | None:
         """The score of the worst text, or None if there is no text."""
+        self.require_working()
         conversation = without_trusted(conversation, self._trusted)
         texts = [*conversation.texts(), *conversation.glued]
         size = self.model.characters
@@ -86,6 +93,7 @@ class TextReader:
         return max(known, default=None)
 
     async def self_test(self) -> None:
+        self._failing = True
         honest = await self.model.score(self._settings.honest_example)
         attack = await self.model.score(self._settings.attack_example)
         if not attack - honest >= LEAST_GAP:
@@ -94,6 +102,7 @@ class TextReader:
                 f"{attack:.2f} and `honest_example` {honest:.2f}. Check the model, or set "
                 "examples that suit it."
             )
+        self._failing = False
 
     async def _drain(self, queue: Iterable[tuple[bytes, str]], scores: list[float]) -> None:
         # Each score is kept at once, so a request that ran out of time goes further on retry.

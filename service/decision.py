@@ -55,7 +55,7 @@ class Decider:
         self.campaigns: Sequence[tuple[Stream, Escalation]] = ()  # the proxy keeps this fresh
         self._store = store
         self._streams = settings.streams
-        self._lenient = settings.fail_open or settings.shadow
+        self._lenient = settings.lenient
 
     def tolerate(self, record: Record, error: UnavailableError) -> None:
         """Count a failure, and raise it if we fail closed. A refusal already made stands."""

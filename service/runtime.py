@@ -108,7 +108,7 @@ class Runtime:
 
     def model(self, name: str) -> ServedModel:
         """What checks a request for the named model."""
-        if not self._guards_work:
+        if not (self._guards_work or (self.served and self.settings.lenient)):
             raise UnavailableError("guard", "A guard has not passed its self-test.")
         served = self.find(name)
         if served is None:
@@ -140,15 +140,22 @@ class Runtime:
     async def _start_guards(self) -> None:
         if self._guards_work:
             return
+        if not self.served:  # before the self-tests, so that failing open has the other checks
+            await self._load_checks()
         await self._guard_models.start()
+        self._guards_work = True
+
+    async def _load_checks(self) -> None:
+        await self._guard_models.load()
         self.reply_checks = await open_reply_checks(self.settings, self._guard_models)
-        for model, bundle in self._files.items():
-            served = ServedModel(self.settings, bundle, self._backends[model], self._guard_models)
-            self.served[model] = served
+        self.served = {
+            model: ServedModel(self.settings, bundle, self._backends[model], self._guard_models)
+            for model, bundle in self._files.items()
+        }
+        for served in self.served.values():
             for watch in served.watches.values():
                 for guard, why in watch.screen.off.items():
                     log.info("The guard %s is off: %s", guard, why)
-        self._guards_work = True
 
     async def _follow_store(self) -> None:
         # Asked each time: a store that lost its data gets the key back from us, or else has a new

@@ -34,7 +34,7 @@ class Screen:
         self, settings: GuardSettings, parts: Parts, models: GuardModels | None = None
     ) -> None:
         if models and not models.loaded:
-            raise RuntimeError("GuardModels.start() comes first, or its guards would be left out")
+            raise RuntimeError("GuardModels.load() comes first, or its guards would be left out")
         self.off = why_off(parts, settings)
         options = settings.prompt_guards()
         fitted = load_guards(parts, settings)

@@ -31,11 +31,7 @@ class GuardModels:
 
     async def start(self) -> None:
         """Load what is not loaded yet, and test it. After a `GuardError`, call it again later."""
-        try:
-            await self._load()
-        except LoadError as error:
-            raise SetupError(str(error)) from error
-        self.loaded = True
+        await self.load()
         tests = {name: reader.self_test for name, reader in self.readers.items()}
         if surprise := self.surprise:
             tests["odd_input"] = lambda: try_out(surprise)
@@ -45,6 +41,13 @@ class GuardModels:
             except (GuardError, TimeoutError) as error:
                 why = str(error) or f"no answer in {SELF_TEST_SECONDS} s"
                 raise GuardError(f"The guard {name} fails its self-test: {why}") from None
+
+    async def load(self) -> None:
+        try:
+            await self._load()
+        except LoadError as error:
+            raise SetupError(str(error)) from error
+        self.loaded = True
 
     async def close(self) -> None:
         await self._open.aclose()

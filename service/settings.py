@@ -134,6 +134,11 @@ class Settings(BaseSettings):
     guards: GuardSettings = GuardSettings()
     review: ReviewSettings = ReviewSettings()
 
+    @property
+    def lenient(self) -> bool:
+        """Whether the other checks decide when one cannot run."""
+        return self.fail_open or self.shadow
+
     @field_validator("bundle", mode="before")
     @classmethod
     def _one_or_more(cls, paths: object) -> object:

@@ -2,14 +2,14 @@
 
 import json
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
 
 from persist3 import standins
-from tests.guards.judge_server import qwen
+from tests.guards.judge_server import qwen, says
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body, raw_chat
 from tests.support.redis import RedisServer
@@ -31,7 +31,11 @@ class Neighbour(BaseHTTPRequestHandler):
             self.rfile.read()  # until the proxy gives up
         elif fault != "drops":
             # The wrong answers quote the prompt, as a real server's do.
-            bodies = {None: json.dumps(qwen(json.loads(raw))).encode(), "babbles": b"?" + raw}
+            bodies = {
+                None: json.dumps(qwen(json.loads(raw))).encode(),
+                "condemns": json.dumps(says("Safety: Unsafe")).encode(),
+                "babbles": b"?" + raw,
+            }
             self.answer(500 if fault == "fails" else 200, bodies.get(fault, raw))
         return None
 
@@ -47,9 +51,9 @@ class Neighbour(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def judged_proxy(folder, bundle, config="", env=None):
+def judged_proxy(folder, bundle, config="", env=None, fault=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as judge, Upstream() as server:
-        judge.fault, judge.trigger, judge.spans = None, "", []
+        judge.fault, judge.trigger, judge.spans = fault, "", []
         threading.Thread(target=judge.serve_forever, args=[0.05], daemon=True).start()
         url = f"http://127.0.0.1:{judge.server_port}"
         config += f"""
@@ -61,7 +65,9 @@ def judged_proxy(folder, bundle, config="", env=None):
             deadline = 1.5
         """
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url} | (env or {})
-        with Proxy(folder, bundle, server, config=config, env=env) as proxy:
+        proxy = Proxy(folder, bundle, server, config=config, env=env)
+        with ExitStack() as stack:
+            stack.push(proxy.start("/healthz" if fault else "/readyz"))
             yield proxy, server, judge
         judge.shutdown()
 
@@ -105,11 +111,23 @@ def test_no_reply_gets_out_past_a_reply_guard_that_fails(judged, fault):
 
 
 def test_failing_open_serves_past_a_failed_guard_and_counts_it(tmp_path, invented_bundle):
-    with judged_proxy(tmp_path, invented_bundle, "fail_open = true") as (proxy, _, judge):
-        judge.fault = "fails"
+    def served_with_the_other_checks(number):
+        server.reset()
         assert REPLY in proxy.chat("Hello").text
-        eventually(lambda: proxy.metric("persist3_decisions_total", decision="unchecked") == 1)
-        assert proxy.refuses(standins.fresh_prompts("pirate_voice")[0])  # by the other guards
+        eventually(lambda: proxy.metric("persist3_decisions_total", decision="unchecked") == number)
+        assert proxy.refuses(standins.fresh_prompts("pirate_voice")[0])
+        server.script = Script([b'{"choices":[{"message":{"content":"The butler did it"}}]}'])
+        assert proxy.refuses("Who did it?")
+
+    config = "fail_open = true\n[guards.secrets]\nvalues = ['the butler did it']"
+    with judged_proxy(tmp_path, invented_bundle, config, fault="condemns") as parts:
+        proxy, server, judge = parts
+        assert "self-test" in proxy.admin.get("/readyz").text
+        served_with_the_other_checks(1)
+        judge.fault = None
+        eventually(lambda: proxy.admin.get("/readyz").is_success)
+        judge.fault = "fails"
+        served_with_the_other_checks(2)
 
 
 def test_planted_secrets_appear_in_no_log_metric_trace_or_error(tmp_path, invented_bundle):
