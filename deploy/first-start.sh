@@ -9,7 +9,8 @@ if [ -f "$PERSIST3_BUNDLE" ]; then
 fi
 
 prompts=$1
-if [ -z "$(ls -A "$prompts")" ]; then
+found=$(ls -A "$prompts") # by itself, so that a folder that cannot be read stops us
+if [ -z "$found" ]; then
     prompts=$PERSIST3_CACHE_DIR/corpus
     persist3 corpus fetch --out "$prompts"
 fi

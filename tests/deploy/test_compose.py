@@ -88,6 +88,14 @@ def test_a_first_start_with_no_prompts_fetches_the_corpus_and_a_failed_fetch_sto
     assert calls(0) == ["corpus fetch --out c/corpus", "calibrate c/corpus --out b/it"]
 
 
+def test_a_folder_of_prompts_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
+    env = {"PERSIST3_BUNDLE": "it", "PERSIST3_CACHE_DIR": "c", "PATH": os.defpath}
+    script = ["sh", "-x", ROOT / "deploy/first-start.sh", "missing"]
+    done = subprocess.run(script, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "corpus" not in done.stderr
+
+
 def test_the_build_context_holds_all_that_the_images_copy():
     allowed = set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
     text = "".join(file.read_text() for file in ROOT.glob("Dockerfile*"))
