@@ -13,7 +13,7 @@ from service.review.sample import LiveSample
 from service.review.traffic import Traffic
 from service.settings import Settings
 from service.store import Store
-from service.store.base import Action, Escalation
+from service.store.base import CAMPAIGN, Action, Escalation
 from service.store.engine import DAY, StreamInfo
 
 _TEXTS_AT_ONCE = 50
@@ -48,6 +48,10 @@ class Desk:
         self, stream_id: str, action: Action | None, actor: str, note: str = ""
     ) -> None:
         info, streams = await self.stream(stream_id), self.settings.streams
+        if stream_id.startswith(CAMPAIGN):  # it would refuse nothing, and hold the next one's id
+            raise BadRequestError(
+                "Only an alarm raises a campaign. To refuse its prompts, confirm and enrol them."
+            )
         usual = streams.personal_action if info.stream.personal else streams.shared_action
         action = action or usual
         if action == "route" and not streams.route_to:

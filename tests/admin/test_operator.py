@@ -75,6 +75,17 @@ def test_release_and_escalate_by_command(server, command):
         command("streams", "release", "nobody")
 
 
+def test_a_campaign_points_to_its_prompts_and_cannot_be_raised_by_hand(server, command):
+    for number, prompt in enumerate(standins.fresh_prompts(standins.UNSEEN)[:20]):
+        server.chat(prompt, f"one of many {number}", key="campaign")
+    (campaign,) = (each["id"] for each in server.escalated() if each["id"].startswith("campaign"))
+    command("streams", "release", campaign)
+    page = server.admin.get(f"/streams/{campaign}").text
+    assert "under their callers’ streams" in page and "/escalate" not in page
+    with pytest.raises(SetupError, match="Only an alarm"):
+        command("streams", "escalate", campaign)
+
+
 def test_rule_export_and_erase_by_command(server, command, tmp_path):
     prompt = f'=1+1,"\n{KNOWN[0]}'
     found = looked_up(server, server.chat(prompt, "@eve", key="export"))
