@@ -100,15 +100,15 @@ class Desk:
 
     async def erase_stream(self, stream_id: str, actor: str) -> int:
         """Everything kept of the stream's prompts, enrolled or not. An escalation stands."""
+        shelves = self.items.all, self.examples, self.sample, self.traffic.alarms
+        items, examples, sampled, alarms = [await shelf.under(stream_id) for shelf in shelves]
+        if not any((items, examples, sampled, alarms, await self.traffic.refused.get(stream_id))):
+            await self.stream(stream_id)  # a wrong id must not seem to have been erased
         await self.audit.write(actor, "erase", stream_id)
-        items, examples = (
-            await self.items.all.under(stream_id),
-            await self.examples.under(stream_id),
-        )
         await self.items.delete(items)
         await self.examples.delete(examples)
-        await self.sample.forget(stream_id)
-        await self.traffic.alarms.delete(await self.traffic.alarms.under(stream_id))
+        await self.sample.delete(sampled)
+        await self.traffic.alarms.delete(alarms)
         await self.traffic.refused.delete([stream_id])
         await self.store.sweep()
         return len({*items, *examples})

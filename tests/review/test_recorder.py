@@ -158,6 +158,8 @@ async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     assert (example.attack, example.label) == (True, "riddles")
     assert example.conversation == Conversation.of("old")
 
+    with pytest.raises(BadRequestError, match="no such stream"):
+        await desk.erase_stream("an end user's id", "me")
     assert await desk.erase_stream(ALICE.id, "me") == 2
     assert (await waiting(desk), await desk.examples.all()) == ([("blocked", "bob's")], [])
     actions = [act.action for act in await desk.audit.about(ALICE.id)]
