@@ -131,6 +131,7 @@ class Desk:
         await self.audit.write(actor, "erase enrolled prompt", example.stream, example_id)
         await self.examples.delete([example_id])
         await self.items.delete([example_id])
+        await self.store.sweep()
 
     async def reset_shadow(self, actor: str) -> None:
         """Start the report afresh, as after a new calibration."""

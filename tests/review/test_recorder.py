@@ -167,14 +167,20 @@ async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     assert await desk.erase_older(0, False, "me") == 1
 
 
-async def test_erased_text_leaves_the_sqlite_file(tmp_path):
+@pytest.mark.parametrize("by", ["stream", "prompt"])
+async def test_erased_text_leaves_the_sqlite_file(tmp_path, by):
     def on_disk():
         return any(b"zebra" in path.read_bytes() for path in tmp_path.glob(f"{FILE_NAME}*"))
 
     store = open_store(Settings(data_dir=tmp_path))
     desk = await recorded(store, blocked("zebra " * 3000))
+    (item,) = await desk.items.all.page()
+    await desk.rule([item.id], "attack", "", "me")
     assert on_disk()
-    await desk.erase_stream(ALICE.id, "me")
+    if by == "stream":
+        await desk.erase_stream(ALICE.id, "me")
+    else:
+        await desk.erase_example(item.id, "me")
     await desk.audit.count()  # queues behind the checkpoint
     assert not on_disk()
     await store.close()
