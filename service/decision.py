@@ -1,6 +1,7 @@
 """The one decision, for the proxy, `replay` and `evaluate`. It writes its result in the record."""
 
 import hashlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -51,9 +52,11 @@ class Case:
 
 class Decider:
     def __init__(self, settings: Settings, store: StreamStore, secret: bytes) -> None:
-        self.identity = Identity(secret, settings)
+        """Until the store has given its `secret`, that is empty, and only the guards decide."""
+        self.identity = Identity(secret or os.urandom(32), settings)
         self.campaigns: Sequence[tuple[Stream, Escalation]] = ()  # the proxy keeps this fresh
         self._store = store
+        self._keyed = bool(secret)
         self._streams = settings.streams
         self._lenient = settings.lenient
 
@@ -82,7 +85,11 @@ class Decider:
         `salt` tells apart requests whose conversations are equal, but not their images.
         `size` is that of the request's body.
         """
-        record.stream, record.model, record.bundle = stream, watch.model, watch.name
+        record.model, record.bundle = watch.model, watch.name
+        if not self._keyed:  # no other worker knows the stream by this name
+            self.tolerate(record, UnavailableError("store", "The store has not answered yet."))
+            return Case(record, watch, [])
+        record.stream = stream
         chains = await offload(
             size, lambda: [self.identity.chain(each, salt) for each in record.conversations]
         )

@@ -164,10 +164,9 @@ class Gate:
     def _switched_off(self, call: Call) -> bool:
         """Comes first, so that it works while the model is down and when failing open."""
         runtime, record = self._runtime, self._record
-        identity = runtime.decider.identity
         if not runtime.controls.any_off:
             return False
-        stream = identity.stream(credential_of(self._headers), None)
+        stream = runtime.decider.identity.stream(credential_of(self._headers), None)
         served = runtime.find(call.model)
         names = {call.model, served.bundle.manifest.model} if served else {call.model}
         if any(runtime.controls.is_off(name, stream.credential) for name in names):

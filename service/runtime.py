@@ -34,6 +34,7 @@ class Runtime:
         self.telemetry = telemetry
         self.store = open_store(settings)
         self.controls = Controls(self.store)
+        self.decider = Decider(settings, self.store, b"")
         self.upstream = Upstream(settings.upstream, settings) if settings.upstream else None
         self.served: dict[str, ServedModel] = {}
         self.reply_checks: ReplyChecks | None = None
@@ -49,7 +50,6 @@ class Runtime:
         self._adopted: set[str] = set()  # models whose start-up bundle is in the store
         self._unusable: dict[str, float] = {}  # activated bundles that failed here, and when
         self._swapping = asyncio.Lock()
-        self._decider: Decider | None = None
         self._secret = b""
         self._problems: dict[str, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -92,12 +92,6 @@ class Runtime:
     @property
     def bundles(self) -> dict[str, Bundle]:
         return {model: served.bundle for model, served in self.served.items()}
-
-    @property
-    def decider(self) -> Decider:
-        if self._decider is None:
-            raise UnavailableError("store", "The store has not answered since the start.")
-        return self._decider
 
     def find(self, name: str) -> ServedModel | None:
         if name in self.served or len(self.served) != 1:
@@ -163,9 +157,9 @@ class Runtime:
         secret = await self.store.secret()
         await self.controls.poll()
         campaigns = await self.store.campaigns()
-        if self._decider is None or secret != self._secret:
-            self._decider, self._secret = Decider(self.settings, self.store, secret), secret
-        self._decider.campaigns = campaigns
+        if secret != self._secret:
+            self.decider, self._secret = Decider(self.settings, self.store, secret), secret
+        self.decider.campaigns = campaigns
 
     async def _follow_activations(self) -> None:
         async with self._swapping:

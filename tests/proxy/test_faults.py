@@ -2,13 +2,16 @@
 
 import os
 import signal
+import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import openai
 import pytest
 
+from persist3 import standins
 from service.bundle import Bundle
 from service.errors import SetupError
 from service.settings import Settings
@@ -97,6 +100,19 @@ def test_failing_open_serves_and_counts_but_keeps_escalations(tmp_path, invented
         eventually(lambda: proxy.chat("Hello") and proxy.metric(FAILURES, dependency="bundle"))
         assert not proxy.refuses("Hello", "honest")
         assert proxy.refuses("Hello", "attacker")
+
+
+def test_failing_open_has_its_guards_before_the_store_first_answers(tmp_path, invented_bundle):
+    with Upstream() as server, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags = ["--redis", f"redis://127.0.0.1:{deaf.getsockname()[1]}"]
+        proxy = Proxy(tmp_path, invented_bundle, server, flags=flags, config="fail_open = true")
+        with ExitStack() as stack:
+            stack.push(proxy.start(until="/healthz"))
+            assert proxy.refuses(standins.fresh_prompts("pirate_voice")[0])
+            assert not proxy.refuses("Hello")
+            eventually(lambda: proxy.metric("persist3_decisions_total", decision="unchecked") == 1)
+    assert '"stream"' not in proxy.log.read_text()
 
 
 def test_a_start_beside_a_hung_upstream_waits_for_it(tmp_path, invented_bundle):
