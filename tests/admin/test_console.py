@@ -155,6 +155,9 @@ def test_a_session_is_of_no_use_to_another_site(server):
         form = {"scope": "model", "off": "false", "key": key}
         assert browser.post("/switches", data=form).status_code == 303
         assert browser.post("/switches", data=form | {"key": "old"}).status_code == 403
-        for header in ({"Origin": "http://127.0.0.1:1"}, {"Sec-Fetch-Site": "same-site"}):
+        own = {"Origin": server.admin_url}
+        assert browser.post("/switches", data=form, headers=own).status_code == 303
+        origins = ({"Origin": origin} for origin in ("http://127.0.0.1:1", "http://[", "null"))
+        for header in (*origins, {"Sec-Fetch-Site": "same-site"}):
             assert browser.post("/switches", data=form, headers=header).status_code == 403
         assert browser.get("/admin/streams").status_code == 401
