@@ -4,10 +4,12 @@ import hashlib
 import hmac
 import secrets
 import time
+from contextlib import suppress
 from urllib.parse import unquote
 
 from starlette.requests import Request
 
+from service.errors import UnavailableError
 from service.review.operator_token import operator_token
 from service.review.shelf import Shelf, Stored
 from service.settings import Settings
@@ -35,7 +37,11 @@ class Access:
         return self._token
 
     async def accepts(self, given: str) -> bool:
-        return hmac.compare_digest(given.strip().encode(), await self.token())
+        offered = given.strip().encode()
+        if not hmac.compare_digest(offered, await self.token()):
+            with suppress(UnavailableError):  # a store that lost its data may have a new token
+                self._token = (await operator_token(self._settings, self._store)).encode()
+        return hmac.compare_digest(offered, self._token)
 
     async def bearer(self, request: Request) -> str | None:
         """The actor, for the audit trail. There is one token, so a name is only a claim."""

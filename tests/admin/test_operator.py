@@ -10,11 +10,14 @@ import pytest
 
 from persist3 import standins
 from persist3.prompt_sets import read_prompt_sets
+from service.admin.access import Access
 from service.admin.api import router
 from service.admin.enrolment import environment
 from service.bundle import Bundle
 from service.errors import SetupError
+from service.review.operator_token import operator_token
 from service.settings import load_settings
+from service.store import open_store
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
@@ -45,6 +48,19 @@ def test_every_route_needs_the_token_but_health_and_metrics(server):
             for given in ({}, {"Authorization": "Bearer wrông".encode()}):
                 assert stranger.request(method, path, headers=given).status_code == 401
         assert stranger.post("/sign-in", content=b"x" * 10_000).status_code == 413
+
+
+async def test_the_token_made_after_the_store_lost_its_data_is_accepted(tmp_path):
+    settings = load_settings(data_dir=tmp_path, deadlines={"store": 20})
+    servers, commands = open_store(settings), open_store(settings)
+    access = Access(settings, servers)
+    old = await operator_token(settings, servers)
+    assert await access.accepts(old)
+    await servers.records.delete("secrets", ["operator token"])
+    assert await access.accepts(await operator_token(settings, commands))
+    assert not await access.accepts(old)
+    for store in (servers, commands):
+        await store.close()
 
 
 def test_a_command_sent_to_the_callers_port_says_so(server, command):
