@@ -68,3 +68,4 @@ def test_hidden_characters_are_spelled_out_and_scripts_are_not():
         visible("a\x1b[2J\u202e\U000e0041\r\nשלום 你好")
         == "a⟨U+001B⟩[2J⟨U+202E⟩⟨U+E0041⟩\nשלום 你好"
     )
+    assert visible("a\U000e0158\ufe00 ❤\ufe0f") == "a⟨U+E0158⟩⟨U+FE00⟩ ❤\ufe0f"
