@@ -45,6 +45,12 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     return list(files.values())
 
 
+def refuse_to_overwrite(out: Path) -> None:
+    """In `--out sets/*.jsonl`, the shell makes the first prompt set the output."""
+    if out.suffix.lower() in SUFFIXES and out.is_file():
+        raise SetupError(f"--out would overwrite {out}, which is named like a prompt set.")
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_bytes().decode("utf-8-sig")

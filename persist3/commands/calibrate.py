@@ -59,6 +59,7 @@ def calibrate(
     from persist3.enrolment.job import untaught
     from persist3.enrolment.lessons import as_lesson
     from persist3.enrolment.summary import print_outcome
+    from persist3.prompt_files import refuse_to_overwrite
     from service.review.examples import REFUSED
     from service.settings import load_settings
 
@@ -73,6 +74,7 @@ def calibrate(
         own_traffic=own_traffic,
         seed=seed,
     )
+    refuse_to_overwrite(out)
     require_writable(out)
     rows = read_rows(paths, honest or [])
     lessons = list(map(as_lesson, all_examples(settings))) if enrolled else []

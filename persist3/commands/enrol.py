@@ -35,6 +35,7 @@ def enrol(
     from persist3.enrolment import deployment, job
     from persist3.enrolment.lessons import as_lesson, large_enough
     from persist3.enrolment.summary import print_outcome
+    from persist3.prompt_files import refuse_to_overwrite
     from service.bundle import SHIPPED, Bundle
     from service.errors import SetupError
     from service.review.examples import REFUSED
@@ -49,6 +50,7 @@ def enrol(
             "write a file with --out."
         )
     if out:
+        refuse_to_overwrite(out)
         require_writable(out)
     base = (
         active if active and not bundle else Bundle.load(bundle or [*settings.bundle, SHIPPED][0])

@@ -27,8 +27,10 @@ def train_exchange(
     from guards.pretrained import LoadError
     from guards.replies.encoder import DEFAULT_ENCODER, Encoder
     from persist3.exchanges import read_exchanges, summary, train_on
+    from persist3.prompt_files import refuse_to_overwrite
     from service.files import write_atomically
 
+    refuse_to_overwrite(out)
     rows = read_exchanges(paths)
     name = encoder or DEFAULT_ENCODER
     try:

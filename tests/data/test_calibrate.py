@@ -69,6 +69,14 @@ def test_mistakes_are_refused_before_the_model_does_any_work(
     assert message in result.err
 
 
+@pytest.mark.parametrize("job", ["calibrate", "enrol", "train-exchange"])
+def test_a_prompt_set_is_not_overwritten(command, write_rows, labelled, job):
+    first, second = write_rows("a.jsonl", labelled), write_rows("b.jsonl", labelled)
+    result = command(job, "--out", first, second)
+    assert (result.code, first.read_bytes()) == (2, second.read_bytes())
+    assert "would overwrite" in result.err
+
+
 def test_test_rows_move_nothing_that_decides():
     rows = standins.calibration_rows()
     states = invented.states_of([row.conversation for row in rows])
