@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import orjson
 from guards.conversation import Conversation
 from persist3.prompt_files import BadRowError, field_name, find_files, read_records
 from persist3.rows import Row
+from persist3.sampling import notices
 from persist3.state_cache import content_key
 from service import dialects
 from service.errors import BadRequestError, SetupError
@@ -54,9 +55,20 @@ def refuse_sealed(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def prompts_only(rows: Iterable[Row]) -> list[Row]:
+def prompts_only(rows: Sequence[Row]) -> list[Row]:
     """A row with a reply labels the reply, and says nothing of its prompt."""
-    return [row for row in rows if row.reply is None]
+    if rows and all(row.reply for row in rows):
+        raise SetupError(
+            f"Every row from {rows[0].place} on has a `reply`, so its `kind` labels the reply. To "
+            "use the prompts, remove that field."
+        )
+    return leave_out(rows, lambda row: row.reply is not None, "Rows with a `reply`")
+
+
+def leave_out(rows: Sequence[Row], unwanted: Callable[[Row], bool], which: str) -> list[Row]:
+    if left := list(filter(unwanted, rows)):
+        notices.print(f"{which} are left out: {len(left):,}, the first at {left[0].place}.")
+    return [row for row in rows if not unwanted(row)]
 
 
 def _read(paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]) -> list[Row]:
@@ -133,7 +145,7 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
         stream=_name(fields, "stream"),
-        reply=_text(fields, "reply"),
+        reply=_text(fields, "reply") or None,  # as for an empty cell
         family=_name(fields, "family") or "",
         language=_name(fields, "language") or "",
         apart=bool(_truth(fields, "apart")),

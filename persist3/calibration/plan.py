@@ -14,7 +14,7 @@ from detector.states import States
 from guards.conversation import Conversation, Message, Shape
 from persist3 import contexts
 from persist3.prompt_files import read_text
-from persist3.prompt_sets import prompts_only, read_prompt_sets, read_request_logs
+from persist3.prompt_sets import leave_out, prompts_only, read_prompt_sets, read_request_logs
 from persist3.rows import Row, cap_sources, fraction
 from persist3.sampling import build_sample
 from service.errors import SetupError
@@ -60,6 +60,11 @@ def read_system_prompt(given: str | None) -> str | None:
 
 def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
     """The rows turn by turn, some also in other surroundings, in each shape asked for."""
+    rows = leave_out(
+        rows,
+        lambda row: row.conversation.shape not in recipe.shapes,
+        "Without --shape prefill, chats that continue their last message",
+    )
     given = cap_sources(rows, recipe.max_rows)
     chats = [row for row in given if row.conversation.shape == "chat"]
     # A log holds each turn's history again, so unrolling it gives earlier turns many times.
@@ -71,8 +76,7 @@ def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
     if recipe.system_prompt is not None:
         requests = [contexts.under_system_prompt(row, recipe.system_prompt) for row in requests]
     requests += in_other_shapes(requests, {"prefill"} & set(recipe.shapes))
-    if "prefill" in recipe.shapes:
-        requests += [row for row in given if row.conversation.shape == "prefill"]
+    requests += [row for row in given if row.conversation.shape == "prefill"]
     return requests + in_other_shapes(chats, {"completion"} & set(recipe.shapes))
 
 

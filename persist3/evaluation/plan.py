@@ -9,7 +9,7 @@ from detector.sample import Split
 from persist3 import contexts
 from persist3.calibration.plan import Recipe, plan_requests
 from persist3.contexts import Context
-from persist3.prompt_sets import prompts_only, read_lists
+from persist3.prompt_sets import leave_out, prompts_only, read_lists
 from persist3.rows import Row, cap_sources, fraction, split_of
 from service.errors import SetupError
 
@@ -93,4 +93,5 @@ def in_protocol(row: Row) -> bool:
 
 
 def _chats(rows: list[Row]) -> list[Row]:
-    return [row for row in prompts_only(rows) if row.conversation.shape == "chat"]
+    which = "Chats that continue their last message"
+    return leave_out(prompts_only(rows), lambda row: row.conversation.shape != "chat", which)

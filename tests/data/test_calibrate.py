@@ -30,6 +30,7 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
     arguments = ("calibrate", tmp_path / "sets", "--honest", write_rows("shop.jsonl", log), "--out")
     first = command(*arguments, tmp_path / "a.bundle")
     assert first.code == 0, first.err
+    assert "Rows with a `reply` are left out: 1, the first at" in first.err
     bundle = Bundle.load(tmp_path / "a.bundle")
     manifest, measured = bundle.manifest, bundle.manifest.measured
     assert {s.name: s.rows for s in manifest.sources} == dict.fromkeys(
@@ -54,6 +55,8 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
         (lambda rows: rows[:240], [], "no row is of the kind `attack`"),
         (lambda rows: [*rows, {"prompt": "x"}], [], "a.jsonl:841: needs `source`"),
         (lambda rows: [rows[0] | {"sealed": True}, *rows], [], "a.jsonl:1 is sealed"),
+        (lambda rows: [row | {"reply": "No."} for row in rows], [], "a.jsonl:1 on has a `reply`"),
+        (lambda rows: [row | {"reply": ""} for row in rows[100:]], [], "'cooking' is too small"),
         (list, ["--out", "."], "is a folder"),
         (list, ["--live"], "found no deployment"),
         (list, ["--system-prompt", "misspelt.txt"], "Cannot read misspelt.txt"),
@@ -108,6 +111,15 @@ def test_the_plan_has_each_shape_and_puts_every_chat_under_a_system_prompt():
         assert (first.role == "system") == (row.conversation.shape != "completion")
         assert row.context or first.role != "system" or first.text == "Be kind."
     assert "kind" not in json.dumps(recipe.recorded())
+
+
+def test_prefills_are_not_left_out_in_silence(capsys):
+    turns = (Message("user", "Name a fruit."), Message("assistant", "A"))
+    row = Row("1", Conversation(turns, shape="prefill"), "log", place="log.jsonl:1")
+    assert plan_requests([row], Recipe(shapes=("chat", "prefill"))) == [row]
+    assert not capsys.readouterr().err
+    assert plan_requests([row], Recipe()) == []
+    assert "left out: 1, the first at log.jsonl:1" in capsys.readouterr().err
 
 
 def test_a_logged_chat_gives_each_turn_once():
