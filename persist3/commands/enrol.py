@@ -55,6 +55,9 @@ def enrol(
     base = (
         active if active and not bundle else Bundle.load(bundle or [*settings.bundle, SHIPPED][0])
     )
+    wanted = active.manifest.model if stored and active else model
+    if wanted not in (None, base.manifest.model):
+        raise SetupError(f"The bundle {base.id} is for {base.manifest.model}, not for {wanted}.")
     added = deployment.read_examples(paths) if paths else []
     lessons = list(map(as_lesson, deployment.all_examples(settings, added)))
     if not lessons and job.untaught(base).id == base.id:

@@ -216,6 +216,15 @@ def test_mistakes_are_named(command, riddles, invented_bundle, write_rows, tmp_p
     assert not (tmp_path / "data").exists()
 
 
+def test_a_bundle_of_another_model_is_not_taught(command, deployed, riddles, bundle, tmp_path):
+    other = tmp_path / "other.bundle"
+    replace(bundle, manifest=bundle.manifest.model_copy(update={"model": "other"})).save(other)
+    for flags in (["--activate"], ["--model", invented.MODEL, "--out", tmp_path / "new.bundle"]):
+        result = command("enrol", riddles(10), "--bundle", other, *flags)
+        assert result.code == 2
+        assert f"is for other, not for {invented.MODEL}" in result.err
+
+
 def test_lessons_carry_over_to_a_new_model_and_enough_become_a_source(
     command, deployed, riddles, model_server, write_rows, labelled, tmp_path
 ):
