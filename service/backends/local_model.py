@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jinja2
@@ -133,8 +134,7 @@ class LocalModel:
         chat = conversation.as_chat()
         for message in chat["messages"]:
             for call in message.get("tool_calls", ()):
-                # Templates expect an object, where the API has JSON text.
-                call["function"]["arguments"] = orjson.loads(call["function"]["arguments"] or "{}")
+                call["function"]["arguments"] = _as_object(call["function"]["arguments"])
         prefill = conversation.shape == "prefill"
         text: str = self.tokenizer.apply_chat_template(
             chat["messages"],
@@ -157,6 +157,14 @@ class LocalModel:
             return self._apply_template(Conversation(messages, tools)).count("MARK-") >= 3
         except (jinja2.TemplateError, ValueError, TypeError):
             return False
+
+
+def _as_object(arguments: str) -> dict[str, Any]:
+    """Templates expect one. A custom tool takes free text, and a model can write broken JSON."""
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(parsed := orjson.loads(arguments or "{}"), dict):
+            return parsed
+    return {"input": arguments}
 
 
 def _spell_out(conversation: Conversation, tools: bool) -> Conversation:
