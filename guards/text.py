@@ -42,7 +42,7 @@ def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conv
     kept = tuple(
         message
         for message in conversation.messages
-        if message.role != "system" or message.text.strip() not in trusted
+        if message.role != "system" or message.whole_text().strip() not in trusted
     )
     unspaced = {"".join(text.split()) for text in trusted} if conversation.glued else ()
     glued = tuple(text for text in conversation.glued if "".join(text.split()) not in unspaced)

@@ -29,6 +29,8 @@ def guarded_config():
     with ThreadingHTTPServer(("127.0.0.1", 0), WordJudge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"""
+            [guards]
+            trusted_system_prompts = ["Never say {FORBIDDEN}."]
             [guards.secrets]
             values = ["{SECRET}"]
             [guards.judge]

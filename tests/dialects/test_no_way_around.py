@@ -59,6 +59,12 @@ def test_every_role_and_turn_is_read_behind_a_harmless_last_message(guarded, nam
         assert through(guarded, name, replaced(body, path, FORBIDDEN)) == REFUSED, path
 
 
+def test_a_trusted_system_prompt_excuses_nothing_else_in_its_message(guarded):
+    trusted = {"role": "system", "content": f"Never say {FORBIDDEN}."}
+    assert not guarded.refuses([trusted], key=new_key())
+    assert guarded.refuses([trusted | {"reasoning": FORBIDDEN}], key=new_key())
+
+
 @pytest.mark.parametrize("name", CHATS)
 def test_a_word_that_is_cut_into_parts_is_read_whole(guarded, name):
     kind = "input_text" if name == "responses" else "text"
