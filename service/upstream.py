@@ -61,9 +61,9 @@ class Upstream:
         self.root = root
         self._deadlines = settings.deadlines
         key = settings.upstream_key
-        self.own_headers: Headers = (
-            [(b"authorization", b"Bearer " + key.get_secret_value().encode())] if key else []
-        )
+        # A judge's key that was read from a file often ends in a line break.
+        token = key.get_secret_value().strip().encode() if key else b""
+        self.own_headers: Headers = [(b"authorization", b"Bearer " + token)] if token else []
         self._urls: dict[str, URL] = {}
         self._session: aiohttp.ClientSession | None = None
 

@@ -59,7 +59,7 @@ def judged_proxy(folder, bundle, config="", env=None, fault=None):
         config += f"""
             [guards.judge]
             url = "{url}"
-            key = "PLANTED-judge-key"
+            key = "PLANTED-judge-key\\n"  # as if read from a file
             model = "guard"
             checks = ["prompt", "reply"]
             deadline = 1.5
