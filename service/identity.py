@@ -6,6 +6,7 @@ from typing import Any
 from guards.conversation import Conversation
 from service.backends.base import Headers
 from service.dialects.base import Call
+from service.dialects.fields import id_too_long
 from service.errors import BadRequestError
 from service.settings import Settings
 from service.store.base import MARK_SIZE, Stream
@@ -49,7 +50,7 @@ class Identity:
             if not user and not self._header:
                 return call.user
         if len(user) > self._longest:
-            raise BadRequestError(f"The user id is longer than {self._longest} characters.")
+            raise id_too_long(self._longest)
         return user
 
     def chain(self, conversation: Conversation, salt: bytes = b"") -> list[bytes]:

@@ -75,6 +75,10 @@ def unsupported(key: str, why: str) -> BadRequestError:
     return BadRequestError(f"`{key}` is not allowed here: {why}.", "unsupported_parameter")
 
 
+def id_too_long(longest: int) -> BadRequestError:
+    return BadRequestError(f"The end user's id is longer than {longest} characters.", "id_too_long")
+
+
 def end_user(body: Json, longest: int) -> str | None:
     metadata = body.get("metadata")
     user_id = metadata.get("user_id") if type(metadata) is dict else None
@@ -84,9 +88,7 @@ def end_user(body: Json, longest: int) -> str | None:
         if type(user) not in (str, int):
             raise BadRequestError("The end user's id must be a string.")
         if len(str(user)) > longest:
-            raise BadRequestError(
-                f"The end user's id is longer than {longest} characters.", "id_too_long"
-            )
+            raise id_too_long(longest)
         return str(user)
     return None
 

@@ -63,6 +63,11 @@ def test_every_way_to_name_a_user_gives_the_same_stream(alarm_only):
     assert proxy.refuses("Hello", "named", headers={"Authorization": "bearer   test-key"})
 
 
+def test_a_long_id_gets_the_same_error_in_a_header_as_in_a_field(proxy):
+    for named in ({"user": "u" * 513}, {"headers": {"X-Stream-Id": "u" * 513}}):
+        assert proxy.chat("Hello", **named).json()["error"]["code"] == "id_too_long"
+
+
 def test_a_shared_key_loses_its_attacks_and_keeps_its_honest_prompts(alarm_only):
     proxy, _ = alarm_only
     proxy.escalate(key="shared")
