@@ -43,6 +43,8 @@ class Runtime:
             model: open_backend(settings, bundle.manifest.backend, model)
             for model, bundle in self._files.items()
         }
+        if route_to := settings.streams.route_to:
+            self._require_bundle(route_to)
         self._guard_models = GuardModels(settings.guards)
         self._guards_work = False
         self._recorder = Recorder(settings, self.store)
@@ -130,6 +132,14 @@ class Runtime:
     def observe(self, record: Record) -> None:
         self.telemetry.observe(record)
         self._recorder.observe(record)
+
+    def _require_bundle(self, route_to: str) -> None:
+        reads_for_any = [backend.name for backend in self._backends.values()] == ["local"]
+        if route_to not in self._files and not reads_for_any:
+            raise SetupError(
+                f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
+                f"or choose from: {', '.join(self._files)}."
+            )
 
     async def _start_guards(self) -> None:
         if self._guards_work:
