@@ -1,5 +1,6 @@
 """The settings of the reply guards."""
 
+import os
 from pathlib import Path
 
 from pydantic import SecretStr, field_validator
@@ -24,3 +25,8 @@ class ExchangeSettings(GuardBase):
     head: Path | None = None  # written by `persist3 train-exchange`
     threshold: float | None = None  # instead of the trained one
     device: str = "cpu"
+
+    @field_validator("head")
+    @classmethod
+    def _expanded(cls, head: Path | None) -> Path | None:
+        return head and Path(os.path.expanduser(head))  # noqa: PTH111 (pathlib's can raise)

@@ -35,6 +35,7 @@ def test_paths_and_secrets_are_taken_as_people_write_them(load):
     found = load('data_dir = "~/data"\nbundle = "~/a.bundle"\nadmin_token = "token\\n"\nredis = ""')
     assert (found.data_dir, found.bundle) == (Path.home() / "data", [Path.home() / "a.bundle"])
     assert (found.admin_token.get_secret_value(), found.redis) == ("token", None)
+    assert load('guards.exchange.head = "~/a"').guards.exchange.head == Path.home() / "a"
 
 
 @pytest.mark.parametrize(
