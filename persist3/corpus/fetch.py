@@ -51,6 +51,8 @@ def fetch_corpus(entries: Sequence[Entry], out: Path, host: str) -> Fetched:
                 write_atomically(out / f"{source}.jsonl", b"".join(map(_line, rows.values())))
                 fetched.rows[source] = len(rows)
         write_atomically(out / "LICENCES.txt", _credits(entries).encode())
+    except httpx.InvalidURL as error:
+        raise SetupError(f"--mirror is not an address: {error}.") from None
     except OSError as error:
         raise SetupError(f"Cannot write to {out}: {error.strerror}.") from error
     return fetched

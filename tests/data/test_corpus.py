@@ -124,6 +124,11 @@ def test_a_changed_or_missing_file_is_named_and_not_used(host, tmp_path):
     assert not {"tap", "mbpp"} & {path.stem for path in tmp_path.glob("*.jsonl")}
 
 
+def test_a_misspelt_mirror_is_named(tmp_path):
+    with pytest.raises(SetupError, match="--mirror is not an address: Invalid port"):
+        fetch_corpus([], tmp_path, "http://127.0.0.1:8o80")
+
+
 def test_a_host_that_is_down_points_to_the_mirror_option(host, tmp_path):
     host.shutdown()
     host.server_close()
