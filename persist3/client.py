@@ -52,7 +52,10 @@ class Client:
 
     def call(self, method: str, *path: str, **options: Any) -> Any:
         with self._open(method, *path, **options) as response:
-            return orjson.loads(response.read())
+            try:
+                return orjson.loads(response.read())
+            except orjson.JSONDecodeError:
+                raise SetupError(f"{self._url} sent no JSON. Is it the operator port?") from None
 
     def rows(self, *path: str, limit: int, **params: Any) -> Iterator[Any]:
         """A list's rows, through as many pages as it takes."""
@@ -76,6 +79,8 @@ class Client:
 
     @contextmanager
     def _open(self, method: str, *path: str, **options: Any) -> Iterator[httpx.Response]:
+        if unusable := {"", ".", ".."} & {*path}:  # these would name another route
+            raise SetupError(f"{unusable.pop()!r} is not an id.")
         url = "/".join([self._url, "admin", *(quote(part, safe="") for part in path)])
         try:
             # The token for this machine's own server must not pass through an HTTP proxy.
