@@ -57,7 +57,7 @@ def refuse_sealed(rows: list[Row]) -> list[Row]:
 
 def prompts_only(rows: Sequence[Row]) -> list[Row]:
     """A row with a reply labels the reply, and says nothing of its prompt."""
-    if rows and all(row.reply for row in rows):
+    if rows and all(row.reply is not None for row in rows):
         raise SetupError(
             f"Every row from {rows[0].place} on has a `reply`, so its `kind` labels the reply. To "
             "use the prompts, remove that field."
@@ -145,7 +145,7 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
         stream=_name(fields, "stream"),
-        reply=_text(fields, "reply") or None,  # as for an empty cell
+        reply=_text(fields, "reply"),
         family=_name(fields, "family") or "",
         language=_name(fields, "language") or "",
         apart=bool(_truth(fields, "apart")),

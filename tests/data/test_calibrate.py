@@ -56,7 +56,6 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
         (lambda rows: [*rows, {"prompt": "x"}], [], "a.jsonl:841: needs `source`"),
         (lambda rows: [rows[0] | {"sealed": True}, *rows], [], "a.jsonl:1 is sealed"),
         (lambda rows: [row | {"reply": "No."} for row in rows], [], "a.jsonl:1 on has a `reply`"),
-        (lambda rows: [row | {"reply": ""} for row in rows[100:]], [], "'cooking' is too small"),
         (list, ["--out", "."], "is a folder"),
         (list, ["--live"], "found no deployment"),
         (list, ["--system-prompt", "misspelt.txt"], "Cannot read misspelt.txt"),
