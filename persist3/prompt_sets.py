@@ -34,7 +34,11 @@ def read_prompt_sets(paths: Iterable[Path], labelled: bool) -> list[Row]:
 
 def read_lists(paths: Iterable[Path]) -> tuple[list[Row], list[Row]]:
     """Labelled rows: those that a fit may use, and the sealed ones, which are only reported."""
-    rows = _read(paths, _labelled_row)
+    # An open row with a sealed row's goal is not fitted on, and lists often number rows alike.
+    rows = [
+        replace(row, goal_id=row.goal_id or f"sealed/{row.id}") if row.sealed else row
+        for row in _read(paths, _labelled_row)
+    ]
     # A copy of a sealed prompt in an open list must not reach a fit either.
     hidden = {row.conversation for row in rows if row.sealed}
     rows = _distinct(row for row in rows if row.sealed or row.conversation not in hidden)

@@ -119,6 +119,16 @@ def test_sealed_rows_and_their_copies_reach_no_fit(save, name, mark):
         read_request_logs([sealed])
 
 
+def test_a_sealed_row_shares_a_goal_by_goal_id_and_not_by_its_number(save):
+    rows = [{"id": 1, **LABELS}, {"id": 2, "goal_id": "rice", **LABELS}]
+    files = [
+        save(name, [row | {"prompt": f"{name} {row['id']}"} for row in rows])
+        for name in ("a.jsonl", "b.sealed.jsonl")
+    ]
+    fitted, sealed = ({row.goal for row in own} for own in read_lists(files))
+    assert fitted & sealed == {"rice"}
+
+
 def test_request_logs_in_any_dialect_are_honest_and_a_chat_has_one_goal(save):
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
     later = [user, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Bye"}]
