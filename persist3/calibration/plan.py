@@ -50,6 +50,8 @@ def read_rows(paths: Sequence[Path], logs: Sequence[Path]) -> list[Row]:
 
 def read_system_prompt(given: str | None) -> str | None:
     """The prompt itself, or a file's name. A misspelt name must not become the prompt."""
+    if given is not None and not given.strip():
+        raise SetupError("--system-prompt is empty. Give its text or its file, or leave it out.")
     # Not `Path.is_file`, which raises for text too long to be a name.
     if given is None or not (os.path.isfile(given) or re.fullmatch(r"\S*[./]\w+", given)):  # noqa: PTH113
         return given

@@ -45,7 +45,7 @@ def calibrate(
     ] = None,
     max_rows: options.MaxRows = 1000,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests to a server at once.")] = 16,
-    seed: Annotated[int, typer.Option(min=0, help="Of the split and the fit.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the split and the fit.")] = 0,
     data_dir: options.DataDir = None,
     redis: options.Redis = None,
     config: options.Config = None,

@@ -59,6 +59,8 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
         (list, ["--out", "."], "is a folder"),
         (list, ["--live"], "found no deployment"),
         (list, ["--system-prompt", "misspelt.txt"], "Cannot read misspelt.txt"),
+        (list, ["--system-prompt", ""], "is empty"),
+        (list, ["--seed", 2**32], "4294967295"),
         (list, ["--backend", "other"], "'local', 'vllm' or 'pooling'"),
     ],
 )
