@@ -15,6 +15,7 @@ from service.bundle import Bundle
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.reply_checks import open_reply_checks
 from service.review.bundles import Bundles
+from service.review.controls import Controls
 from service.runtime import load_bundles
 from service.screening_models import GuardModels
 from service.served import check_match
@@ -73,10 +74,13 @@ class Checkup:
             counts = await store.counts()
             where = "Redis" if settings.redis else f"SQLite in {settings.data_dir}"
             self._say("ok", "store", f"{where} answers; {counts.escalated} streams are escalated.")
+            orders = await Controls(store).poll()
             for model, bundle in bundles.items():
-                # A restart with the same file keeps serving what was activated after it.
-                history = await Bundles(store).history(model)
-                if bundle.id in history[:-1]:
+                # Whether a start would leave the active bundle standing: see `Bundles.adopt`.
+                before, history = orders.files.get(model), orders.history.get(model)
+                if history and (
+                    before == bundle.id or (not settings.bundle and history[-1] != before)
+                ):
                     bundles[model] = await Bundles(store).load(history[-1])
         finally:
             await store.close()

@@ -225,6 +225,25 @@ def test_a_bundle_of_another_model_is_not_taught(command, deployed, riddles, bun
         assert f"is for other, not for {invented.MODEL}" in result.err
 
 
+def test_doctor_checks_the_bundle_that_a_restart_would_serve(
+    command, deployed, invented_bundle, tmp_path
+):
+    first = deployed()
+    second = replace(first, manifest=first.manifest.model_copy(update={"recipe": {}}))
+    second.save(tmp_path / "second.bundle")
+
+    async def restart_and(roll_back):
+        store = open_store(Settings())
+        await Bundles(store).adopt(second)
+        if roll_back:
+            await Bundles(store).roll_back(first.id, "test")
+        await store.close()
+
+    for roll_back, file in ((False, invented_bundle), (True, tmp_path / "second.bundle")):
+        asyncio.run(restart_and(roll_back))
+        assert f"The bundle {first.id}" in command("doctor", "--bundle", file).out
+
+
 def test_lessons_carry_over_to_a_new_model_and_enough_become_a_source(
     command, deployed, riddles, model_server, write_rows, labelled, tmp_path
 ):
