@@ -58,8 +58,6 @@ class Gate:
         self.reply = exchange.reply
         if exchange.states is None:  # the upstream's own error goes to the caller unchanged
             record.decision = "rejected"
-            if (status := (await exchange.reply.head())[0]) >= 500:
-                record.fail(UnavailableError("upstream", f"The model server answered {status}."))
             return None
         if exchange.states.width != served.bundle.manifest.width:
             served.doubt()

@@ -73,7 +73,7 @@ class Proxy:
                     await self._list_models(client, gate, record, path)
                 else:
                     record.decision = "served"
-                    await self._relay(client, await gate.forward(path, raw))
+                    await self._relay(client, record, await gate.forward(path, raw))
             except Exception as error:
                 await _report(client, record, dialect or CHAT, error)
         except asyncio.CancelledError:
@@ -108,12 +108,14 @@ class Proxy:
         if client.left:
             return
         if gate.reply:
-            await self._relay(client, gate.reply)
+            await self._relay(client, record, gate.reply)
         elif call:
             await client.answer(*refusal(call, record.id, settings.refusal))
 
-    async def _relay(self, client: Client, reply: Reply) -> None:
+    async def _relay(self, client: Client, record: Record, reply: Reply) -> None:
         status, headers = await reply.head()
+        if status >= 500:
+            record.fail(UnavailableError("upstream", f"The model server answered {status}."))
         if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
             await client.start(status, headers)
             await client.stream(reply.body())
@@ -127,7 +129,7 @@ class Proxy:
         if self._runtime.upstream:
             reply = await gate.forward(MODELS, None)
             if not wanted or (await reply.head())[0] != 200:
-                return await self._relay(client, reply)
+                return await self._relay(client, record, reply)
             try:
                 listed = orjson.loads(b"".join([part async for part in reply.body()]))["data"]
                 models = {model["id"]: model for model in listed}

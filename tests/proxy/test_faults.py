@@ -49,10 +49,15 @@ def test_a_reply_cut_short_ends_in_an_error(hasty, script):
         list(proxy.openai().chat.completions.create(**chat_body("Hello"), stream=True))
 
 
-def test_the_upstreams_own_failure_is_passed_on_and_counted(hasty):
+@pytest.mark.parametrize(
+    "when",
+    [{"status": 500}, {"damage": lambda frame: frame.replace(b'"status": 200', b'"status": 500')}],
+    ids=["before the states", "after them"],
+)
+def test_the_upstreams_own_failure_is_passed_on_and_counted(hasty, when):
     proxy, server = hasty
     before = proxy.metric(FAILURES, dependency="upstream")
-    server.script = Script([b'{"error": "EngineDeadError"}'], status=500)
+    server.script = Script([b'{"error": "EngineDeadError"}'], **when)
     answer = proxy.chat("Hello")
     assert (answer.status_code, answer.json()) == (500, {"error": "EngineDeadError"})
     eventually(lambda: proxy.metric(FAILURES, dependency="upstream") == before + 1, 5)
