@@ -46,7 +46,7 @@ class Proxy:
         # As sent: a path that needs decoding or tidying to become a listed one is not listed.
         method, path = scope["method"], scope["raw_path"].decode("latin-1")
         dialect = DIALECTS.get(path)
-        is_models = path == MODELS or path.startswith(f"{MODELS}/")
+        is_models = path == MODELS or path.rstrip("/").startswith(f"{MODELS}/")
         route = dialect.name if dialect else "models" if is_models else "other"
         record = Record.begin(route, self._settings.shadow)
         client = Client(scope, receive, send, record, self._settings)

@@ -101,7 +101,7 @@ def test_a_refusal_stops_the_model_and_shows_none_of_its_reply(proxy, upstream, 
         *("/v1/chat/completions/", "//v1/chat/completions", "/V1/Chat/Completions"),
         *("/v1/chat/%63ompletions", "/v1/chat%2Fcompletions", "/v1/chat/completions;x"),
         *("/v1/models/../chat/completions", "/v1/models/..%2f..%2finvocations"),
-        *("/healthz/../invocations", "/v1/./completions", "/v1/completions%00"),
+        *("/healthz/../invocations", "/v1/./completions", "/v1/completions%00", "/v1/models/"),
     ],
 )
 def test_unlisted_paths_never_reach_the_upstream(proxy, upstream, path):
