@@ -47,7 +47,7 @@ class LocalReply:
         model, run = await self._runner.model(), self._runner.run
         output, self._first = self._first or await self._runner.prefill(prompt), None
         most = min(self._sampling.max_tokens or DEFAULT_MAX_TOKENS, model.context - len(prompt))
-        stops = [stop for stop in self._sampling.stop if stop]
+        stops = self._sampling.stop
         held = max(map(len, stops), default=1) - 1  # text that a stop string might begin with
         decode, text, count = model.decoder(), "", 0
         reason: Finish = "stop"

@@ -56,7 +56,7 @@ class VllmBackend:
             raise SetupError("Set PERSIST3_WORKER_SECRET to the value that vLLM was started with.")
         assert settings.upstream
         self._server = Upstream(settings.upstream, settings)
-        self._secret = {"x-persist3-secret": settings.worker_secret.get_secret_value().strip()}
+        self._secret = {"x-persist3-secret": settings.worker_secret.get_secret_value()}
         self._deadline = settings.deadlines.states
         self._covered = {prompt.IMAGE, prompt.AUDIO, prompt.VIDEO}
         # vLLM can store a response before a text guard has refused its prompt.
