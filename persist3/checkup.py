@@ -76,12 +76,8 @@ class Checkup:
             self._say("ok", "store", f"{where} answers; {counts.escalated} streams are escalated.")
             orders = await Controls(store).poll()
             for model, bundle in bundles.items():
-                # Whether a start would leave the active bundle standing: see `Bundles.adopt`.
-                before, history = orders.files.get(model), orders.history.get(model)
-                if history and (
-                    before == bundle.id or (not settings.bundle and history[-1] != before)
-                ):
-                    bundles[model] = await Bundles(store).load(history[-1])
+                if not orders.yields_to(model, bundle.id, given=bool(settings.bundle)):
+                    bundles[model] = await Bundles(store).load(orders.history[model][-1])
         finally:
             await store.close()
 

@@ -81,16 +81,11 @@ class Bundles:
         await self._controls.edit(change)
 
     async def adopt(self, bundle: Bundle, given: bool = True) -> None:
-        """Take in the bundle that a server starts with.
-
-        A restart with the same file leaves a later activation standing, and another file replaces
-        it. But the shipped bundle, which changes with an upgrade, replaces only an earlier file.
-        """
+        """Take in the bundle that a server starts with: one `given`, or the shipped one."""
         model = bundle.manifest.model
 
         def change(orders: Orders) -> None:
-            before, history = orders.files.get(model), orders.history.get(model)
-            if before != bundle.id and (given or not history or history[-1] == before):
+            if orders.yields_to(model, bundle.id, given):
                 _push(orders, model, bundle.id)
             orders.files[model] = bundle.id
 

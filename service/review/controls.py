@@ -25,6 +25,15 @@ class Orders(Stored):
     files: dict[str, str]  # the bundle that each model was last started with
     switches: list[Switch]
 
+    def yields_to(self, model: str, bundle_id: str, given: bool) -> bool:
+        """Whether a start with this bundle makes it the active one.
+
+        A restart with the same file leaves a later activation standing, and another file replaces
+        it. But the shipped bundle, which changes with an upgrade, replaces only an earlier file.
+        """
+        before, history = self.files.get(model), self.history.get(model)
+        return not history or (before != bundle_id and (given or history[-1] == before))
+
 
 def _no_orders() -> Orders:
     return Orders(id="orders", at=0, history={}, files={}, switches=[])
