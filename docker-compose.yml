@@ -91,7 +91,7 @@ services:
 
   redis:
     <<: *service
-    image: redis:7.4.2-alpine
+    image: redis:7.4.7-alpine
     command:
       - redis-server
       - --port
