@@ -54,7 +54,10 @@ def show(client: "Client", stream_id: StreamId, as_json: Json = False) -> None:
         print(f"Nearest     {alarm['nearest'] or 'none'}")
     print()
     rows = ((i["id"], i["ruling"] or i["severity"], i["excerpt"]) for i in stream["items"])
-    return print_table(("ITEM", "STATE", "PROMPT"), rows, "No flagged prompt is kept.")
+    none = "No flagged prompt is kept."
+    if stream["id"].startswith("campaign-"):
+        none = "A campaign's prompts are under their callers' streams: see `persist3 review list`."
+    return print_table(("ITEM", "STATE", "PROMPT"), rows, none)
 
 
 @app.command()
