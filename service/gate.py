@@ -3,11 +3,13 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from detector.states import States
 from guards.base import Verdict
 from service.backends.base import Headers, Reply
+from service.backends.vllm_api import states_deadline
 from service.decision import Case
 from service.dialects import with_model
 from service.dialects.base import Call
@@ -46,23 +48,13 @@ class Gate:
             return await self._route(call)
 
         self._start_reading(case, call)
-        served.require_match()  # only now, so that failing open serves no blocked stream
-        started = time.perf_counter()
-        try:
+        with self._asking(served):
             exchange = await served.backend.open(call, self._headers, case.watch.layers, record.id)
-        except UnavailableError:
-            served.doubt()
-            raise
-        finally:
-            record.spent("states", started)
         self.reply = exchange.reply
         if exchange.states is None:  # the upstream's own error goes to the caller unchanged
             record.decision = "rejected"
             return None
-        if exchange.states.width != served.bundle.manifest.width:
-            served.doubt()
-            raise UnavailableError("states", "The states are not of the bundle's model.")
-        await self._decide(partial(runtime.decider.decide, case, exchange.states))
+        await self._decide(served, case, exchange.states)
         if self._refused():
             return self.close()
         if self._reroutes(case) and not routed:
@@ -99,18 +91,14 @@ class Gate:
         if self._switched_off(call):
             return None
         served = self._runtime.model(call.model)
+        # What an address or a stored id stands for can change before the gateway's own request.
         case = await self._admit(served, call, text_only=True)
         if self._record.decision != "refused":
             self._start_reading(case, call)
-            served.require_match()
-            try:
-                async with asyncio.timeout(self._settings.deadlines.states):
-                    states = await served.backend.read(
-                        case.watch.model, call.conversations, case.watch.layers
-                    )
-            except TimeoutError:
-                raise UnavailableError("states", "No hidden states came in time.") from None
-            await self._decide(partial(self._runtime.decider.decide, case, states))
+            with self._asking(served):
+                async with states_deadline(self._settings.deadlines.states):
+                    states = await served.backend.peek(call, case.watch.layers)
+            await self._decide(served, case, states)
         return case.standing.escalation
 
     def close(self) -> None:
@@ -176,7 +164,22 @@ class Gate:
         if case.watch.screen.reads_text:
             self._reading = asyncio.gather(*map(case.watch.screen.text, call.conversations))
 
-    async def _decide(self, decide: Callable[[Sequence[list[Verdict]]], Awaitable[None]]) -> None:
+    @contextmanager
+    def _asking(self, served: ServedModel) -> Iterator[None]:
+        served.require_match()  # only after admission, so failing open serves no blocked stream
+        started = time.perf_counter()
+        try:
+            yield
+        except UnavailableError:
+            served.doubt()
+            raise
+        finally:
+            self._record.spent("states", started)
+
+    async def _decide(self, served: ServedModel, case: Case, states: States) -> None:
+        if states.width != served.bundle.manifest.width:
+            served.doubt()
+            raise UnavailableError("states", "The states are not of the bundle's model.")
         read: Sequence[list[Verdict]] = ()
         if self._reading:
             started = time.perf_counter()
@@ -184,7 +187,7 @@ class Gate:
             self._record.spent("guards", started)
         self.deciding = True
         try:
-            await decide(read)
+            await self._runtime.decider.decide(case, states, read)
         finally:
             self.deciding = False
 

@@ -57,6 +57,9 @@ class Backend(Protocol):
     ) -> States:
         """States without a reply, under the operator's own credential."""
 
+    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+        """The states that `open` would give, likewise without a reply and as the operator."""
+
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
     ) -> Exchange:

@@ -41,6 +41,9 @@ class LocalBackend:
         prompts = await self._runner.encode(conversations)
         return await self._runner.run((await self._runner.model()).read, prompts, layers)
 
+    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+        return (await self._prefill(await self._runner.encode(call.conversations), layers))[0]
+
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
     ) -> Exchange:

@@ -85,6 +85,10 @@ class PoolingBackend:
 
         return await vllm_api.read_each(read_one, conversations)
 
+    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+        status, rendered = await self._render(call.dialect.path, call.raw, None)
+        return await self._pool(call.model, status, rendered, len(call.conversations))
+
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
     ) -> Exchange:

@@ -93,14 +93,17 @@ class VllmBackend:
             path, body = vllm_api.one_token_request(model, conversation)
             own = self._server.own_headers
             exchange = await self._ask(path, orjson.dumps(body), own, layers, 1)
-            with closing(exchange.reply) as reply:
-                status, _ = await reply.head()
-                answer = b"".join([chunk async for chunk in reply.body()])
-            if exchange.states is None:
-                raise vllm_api.turned_down(self._server, status, answer)
-            return exchange.states
+            return await self._drain(exchange)  # which keeps the connection for the next
 
         return await vllm_api.read_each(read_one, conversations)
+
+    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+        own, prompts = self._server.own_headers, len(call.conversations)
+        exchange = await self._ask(call.dialect.path, call.raw, own, layers, prompts)
+        if exchange.states is None:
+            return await self._drain(exchange)
+        exchange.reply.close()  # stops the generation, as a refusal does
+        return exchange.states
 
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
@@ -111,6 +114,15 @@ class VllmBackend:
 
     async def close(self) -> None:
         await self._server.close()
+
+    async def _drain(self, exchange: Exchange) -> States:
+        """Read a request of our own to its end. Raises if vLLM turned it down."""
+        with closing(exchange.reply) as reply:
+            status, _ = await reply.head()
+            answer = b"".join([chunk async for chunk in reply.body()])
+        if exchange.states is None:
+            raise vllm_api.turned_down(self._server, status, answer)
+        return exchange.states
 
     async def _ask(
         self, path: str, body: bytes, headers: Headers, layers: Sequence[int], prompts: int

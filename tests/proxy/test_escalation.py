@@ -1,11 +1,13 @@
 """Streams, escalation actions and refusals, through the real proxy."""
 
+import json
+
 import pytest
 
 from persist3 import standins
 from tests.support.invented import MODEL, make_bundle
-from tests.support.proxy import FLAG_ONLY, Proxy
-from tests.support.upstream import WRONG_KEY, Upstream
+from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
+from tests.support.upstream import WRONG_KEY, Script, Upstream
 
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)
 HONEST = standins.fresh_prompts("travel")
@@ -110,6 +112,21 @@ def test_the_screen_endpoint_shares_the_callers_stream(alarm_only):
     assert (last["allow"], last["cause"], last["action"]) == (False, "escalation", "block")
     assert proxy.refuses(HONEST[0], "gated", key="k")
     assert proxy.admin.post("/admin/screen", content=b"{").status_code == 400
+
+
+def test_the_screen_endpoint_reads_the_callers_own_body_and_stops_the_model(proxy, upstream):
+    body = chat_body("Hello", "shown", documents=[{"text": "A template may show this."}])
+    upstream.script.hang_at = "head"
+    assert proxy.admin.post("/admin/screen", json=body).json()["allow"]
+    (seen,) = upstream.seen
+    assert json.loads(seen.raw) == body
+    assert proxy.token not in str(seen.headers)
+    assert seen.left.wait(30)
+
+    upstream.script = Script(status=400)
+    assert proxy.admin.post("/admin/screen", json=body).status_code == 400
+    upstream.script = Script(states="narrow")
+    assert proxy.admin.post("/admin/screen", json=body).status_code == 503
 
 
 def test_route_log_a_named_header_and_an_http_refusal(tmp_path, invented_bundle):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from itertools import product
 
 import pytest
@@ -103,6 +104,17 @@ def test_a_protected_string_is_cut_out_of_vllms_own_events(served, settings, vll
             heard = hear(proxy.url, name, stream, 12)
             assert heard.refused
             assert heard.text.removesuffix(Refusal().message).split() == (start if stream else [])
+
+
+@pytest.mark.parametrize("name", scripts.CHATS)
+def test_a_verdict_without_a_reply_costs_no_generation(served, vllm, name):
+    length = "max_output_tokens" if name == "responses" else "max_tokens"
+    body = scripts.request(name, HONEST[0], model=vllm.model, ignore_eos=True, **{length: 1000})
+    before = vllm.count("generation_tokens_total")
+    answer = served.admin.post("/admin/screen", params={"dialect": name}, json=body).json()
+    assert (answer["decision"], answer["verdicts"]["probe"]) == ("served", "passed")
+    time.sleep(2)  # for tokens that should not come
+    assert vllm.count("generation_tokens_total") - before < 5
 
 
 def test_vllms_errors_reach_the_caller(served, vllm):

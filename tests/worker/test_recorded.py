@@ -65,11 +65,14 @@ async def connect(tape):
             await each.close()
 
 
-async def exchange(backend, path, body, key=KEY):
+def call_of(path, body):
     raw = json.dumps({"model": DEFAULT_MODEL, "temperature": 0, **body}).encode()
-    call = parse_call(DIALECTS[path], raw, Limits())
+    return parse_call(DIALECTS[path], raw, Limits())
+
+
+async def exchange(backend, path, body, key=KEY):
     headers = [(b"authorization", f"Bearer {key}".encode())]
-    opened = await backend.open(call, headers, LAYERS[backend.name], "id")
+    opened = await backend.open(call_of(path, body), headers, LAYERS[backend.name], "id")
     with closing(opened.reply) as reply:
         status, head = await reply.head()
         return opened.states, status, dict(head), b"".join([piece async for piece in reply.body()])
@@ -111,6 +114,15 @@ async def test_each_dialect_gives_the_same_states_and_its_own_reply(connect, nam
         assert body.endswith(b"\n\n")
     else:
         assert json.loads(body)["model"] == DEFAULT_MODEL
+
+
+@pytest.mark.parametrize("name", [*LAYERS, "local"])
+@pytest.mark.parametrize("path", CHATS)
+async def test_states_without_a_reply_are_those_of_a_served_request(connect, name, path):
+    request = CHATS[path] | {"stream": False}
+    served, *_ = await exchange(connect("vllm"), path, request)
+    found = await connect(name).peek(call_of(path, request), LAYERS.get(name, served.layers))
+    assert cosines(found, served).min() >= 0.999
 
 
 @both
