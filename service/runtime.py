@@ -43,8 +43,6 @@ class Runtime:
             model: open_backend(settings, bundle.manifest.backend, model)
             for model, bundle in self._files.items()
         }
-        if route_to := settings.streams.route_to:
-            self._require_bundle(route_to)
         self._guard_models = GuardModels(settings.guards)
         self._guards_work = False
         self._recorder = Recorder(settings, self.store)
@@ -132,14 +130,6 @@ class Runtime:
     def observe(self, record: Record) -> None:
         self.telemetry.observe(record)
         self._recorder.observe(record)
-
-    def _require_bundle(self, route_to: str) -> None:
-        reads_for_any = [backend.name for backend in self._backends.values()] == ["local"]
-        if route_to not in self._files and not reads_for_any:
-            raise SetupError(
-                f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
-                f"or choose from: {', '.join(self._files)}."
-            )
 
     async def _start_guards(self) -> None:
         if self._guards_work:
@@ -232,4 +222,11 @@ def load_bundles(settings: Settings) -> dict[str, Bundle]:
         bundle = Bundle.load(path)
         if bundles.setdefault(bundle.manifest.model, bundle) is not bundle:
             raise SetupError(f"Two bundles are for the model {bundle.manifest.model}. Give one.")
+    route_to = settings.streams.route_to
+    reads_for_any = [bundle.manifest.backend for bundle in bundles.values()] == ["local"]
+    if route_to and route_to not in bundles and not reads_for_any:
+        raise SetupError(
+            f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
+            f"or choose from: {', '.join(bundles)}."
+        )
     return bundles

@@ -55,6 +55,7 @@ def test_a_sound_deployment_has_only_its_risks_named(doctor, server):
         ({"upstream_key": WRONG_KEY}, "upstream", "PERSIST3_UPSTREAM_KEY"),
         ({"worker_secret": ""}, "add-on", "PERSIST3_WORKER_SECRET"),
         ({"bundle": __file__}, "bundle", "persist3 calibrate"),
+        ({"streams__route_to": "careful"}, "bundle", "careful, which has no bundle"),
         ({"redis": "redis://127.0.0.1:{port}"}, "store", "--redis"),
         ({"data_dir": __file__}, "store", "data"),
         (
