@@ -170,6 +170,8 @@ class Runtime:
                     await self._versions.adopt(served.bundle, given=bool(self.settings.bundle))
                     await self.controls.poll()
                     self._adopted.add(model)
+                elif model not in self.controls.active:
+                    await self._versions.restore(self._files[model], served.bundle)
                 wanted = self.controls.active.get(model, served.bundle.id)
                 failed = self._unusable.get(wanted)
                 if wanted == served.bundle.id or (failed and time.time() - failed < RETRY_SECONDS):

@@ -93,6 +93,20 @@ class Bundles:
             await self.add(bundle, "start-up")
             await self._controls.edit(change)
 
+    async def restore(self, first: Bundle, active: Bundle) -> None:
+        """Give a store that lost its data the bundles that a server started with and serves."""
+        model = first.manifest.model
+
+        def change(orders: Orders) -> None:
+            if model not in orders.history:  # or another replica came first
+                orders.files[model] = first.id
+                _push(orders, model, first.id)
+                _push(orders, model, active.id)
+
+        for bundle in {first.id: first, active.id: active}.values():
+            await self.add(bundle, "recovery")
+        await self._controls.edit(change)
+
     async def _version(self, bundle_id: str) -> Version:
         if version := await self.versions.get(bundle_id):
             return version

@@ -17,6 +17,7 @@ from service.review.bundles import Bundles
 from service.settings import Settings
 from service.store import open_store
 from service.store.engine import FORMAT, Row
+from tests.support.invented import make_bundle
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, FLAG_ONLY, KEY, Proxy, assert_unavailable, chat_body
 from tests.support.redis import RedisServer, cluster, sentinel_group
@@ -155,6 +156,27 @@ async def test_replicas_agree_on_the_hash_key_after_redis_lost_it(
         await other.records.put("secrets", [Row("hash key", 0, bytes([FORMAT]) + b"new")])
         eventually(lambda: names_by(b"new"), 15)
     await other.close()
+
+
+async def test_the_active_bundle_is_stored_again_after_redis_lost_it(
+    tmp_path, invented_bundle, _shared_redis, redis_url
+):
+    first, second = Bundle.load(invented_bundle), make_bundle(shapes=("chat",), seed=1)
+    store = open_store(Settings(redis=redis_url, deadlines={"store": 30}))
+    versions = Bundles(store)
+    with (
+        Upstream() as server,
+        Proxy(tmp_path, invented_bundle, server, flags=["--redis", redis_url]) as proxy,
+    ):
+        await versions.activate(await versions.add(second, "test"), "test")
+        eventually(lambda: f"with the bundle {second.id}" in proxy.log.read_text())
+        _shared_redis.client.flushall()
+        eventually(lambda: _shared_redis.client.keys("*{controls}*"))
+        proxy.stop()
+        proxy.start()
+        assert await versions.history(None) == [first.id, second.id]
+        assert (await versions.active()).id == second.id
+    await store.close()
 
 
 async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, invented_bundle):
