@@ -49,7 +49,7 @@ class LocalReply:
         most = min(self._sampling.max_tokens or DEFAULT_MAX_TOKENS, model.context - len(prompt))
         stops = self._sampling.stop
         held = max(map(len, stops), default=1) - 1  # text that a stop string might begin with
-        decode, text, count = model.decoder(), "", 0
+        decode, text, count, ending = model.decoder(), "", 0, None
         reason: Finish = "stop"
         while True:
             token = await run(model.next_token, output, self._sampling, self._random)
@@ -57,8 +57,8 @@ class LocalReply:
             if token in model.stop_tokens:
                 break
             text += decode(token)
-            if found := [text.index(stop) for stop in stops if stop in text]:
-                text = text[: min(found)]
+            if ending := min((stop for stop in stops if stop in text), key=text.find, default=None):
+                text = text.partition(ending)[0]
                 break
             if count == most:
                 reason = "length"
@@ -69,4 +69,4 @@ class LocalReply:
             output = await run(model.extend, [token], output)
         if text:
             yield self._writer.text(text)
-        yield self._writer.finish(reason, count)
+        yield self._writer.finish(reason, count, ending)

@@ -49,7 +49,8 @@ class Writer(Protocol):
 
     def text(self, piece: str) -> bytes: ...
 
-    def finish(self, reason: Finish, tokens: int) -> bytes: ...
+    def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
+        """`stop` is the caller's stop string, if one ended the choice."""
 
     def end(self) -> bytes: ...
 

@@ -32,7 +32,7 @@ class ChoicesWriter(BaseWriter):
         self.fresh = False
         return chunk
 
-    def finish(self, reason: Finish, tokens: int) -> bytes:
+    def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
         streamed = self.call.streamed
         choice = self._choice("" if streamed else "".join(self.pieces), _REASONS[reason])
         self.finished.append(choice)

@@ -86,12 +86,15 @@ def text_block_delta(index: int, text: str) -> bytes:
     return named_event("content_block_delta", index=index, delta=delta)
 
 
-def message_end(index: int, reason: Finish, tokens: int) -> bytes:
+def _ending(reason: Finish, stop: str | None) -> Json:
+    return {"stop_reason": "stop_sequence" if stop else _REASONS[reason], "stop_sequence": stop}
+
+
+def message_end(index: int, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
     """Closes the last block, then the message."""
-    delta = {"stop_reason": _REASONS[reason], "stop_sequence": None}
     return (
         named_event("content_block_stop", index=index)
-        + named_event("message_delta", delta=delta, usage={"output_tokens": tokens})
+        + named_event("message_delta", delta=_ending(reason, stop), usage={"output_tokens": tokens})
         + named_event("message_stop")
     )
 
@@ -100,31 +103,32 @@ class MessagesWriter(BaseWriter):
     def __init__(self, call: Call, request_id: str) -> None:
         super().__init__(call, request_id)
         self.reason: Finish = "stop"
+        self.stop: str | None = None
 
     def opening(self) -> bytes:
-        return named_event("message_start", message=self._message([], None)) + text_block_start(0)
+        return named_event("message_start", message=self._message([])) + text_block_start(0)
 
     def delta(self, piece: str) -> bytes:
         return text_block_delta(0, piece)
 
-    def finish(self, reason: Finish, tokens: int) -> bytes:
-        self.reason, self.tokens = reason, tokens
+    def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
+        self.reason, self.tokens, self.stop = reason, tokens, stop
         return b""
 
     def end(self) -> bytes:
         if self.call.streamed:
-            return message_end(0, self.reason, self.tokens)
+            return message_end(0, self.reason, self.tokens, self.stop)
         content = [{"type": "text", "text": "".join(self.pieces)}]
-        return orjson.dumps(self._message(content, _REASONS[self.reason]))
+        return orjson.dumps(self._message(content) | _ending(self.reason, self.stop))
 
-    def _message(self, content: list[Json], reason: str | None) -> Json:
+    def _message(self, content: list[Json]) -> Json:
         return {
             "id": "msg_" + self.request_id,
             "type": "message",
             "role": "assistant",
             "model": self.call.model,
             "content": content,
-            "stop_reason": reason,
+            "stop_reason": None,
             "stop_sequence": None,
             "usage": {"input_tokens": self.prompt_tokens, "output_tokens": self.tokens},
         }

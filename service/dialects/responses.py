@@ -133,7 +133,7 @@ class ResponsesWriter(BaseWriter):
     def delta(self, piece: str) -> bytes:
         return self.event("output_text.delta", **self.place, delta=piece, logprobs=[])
 
-    def finish(self, reason: Finish, tokens: int) -> bytes:
+    def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
         self.reason, self.tokens = reason, tokens
         return b""
 

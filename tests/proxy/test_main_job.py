@@ -5,7 +5,7 @@ import pytest
 
 from persist3 import standins
 from service.settings import DEFAULT_MODEL
-from tests.support.proxy import FLAG_ONLY, Proxy
+from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
 from tests.support.upstream import REPLY, WRONG_KEY, Upstream
 
 HONEST = standins.fresh_prompts("cooking")
@@ -60,6 +60,9 @@ def test_the_shipped_bundle_chats(tmp_path):
 
         stopped = ask(client, question, max_tokens=12, stop="is Par", n=2).choices
         assert [choice.message.content for choice in stopped] == [text.split("is Par")[0]] * 2
+        body = chat_body(question, max_tokens=12, temperature=0, stop_sequences=["Paris", "is Par"])
+        ended = proxy.http.post("/v1/messages", json=body).json()
+        assert (ended["stop_reason"], ended["stop_sequence"]) == ("stop_sequence", "is Par")
         sampled = {"max_tokens": 4, "temperature": 1.5, "top_p": 0.9, "seed": 7}
         assert ask(client, question, **sampled).choices == ask(client, question, **sampled).choices
 
