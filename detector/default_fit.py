@@ -13,7 +13,7 @@ from detector.novelty import NoveltyFit
 from detector.rules import ACROSS_STREAMS, HARM, IN_STREAM, WHOLLY_NEW, Rules, held, table
 from detector.sample import Sample, Split
 from detector.states import Floats, Ints
-from detector.training import thin, training_rows
+from detector.training import kinds_to_leave_out, thin, training_rows
 
 RATE = 0.005  # of the streams of a new honest kind, which may alarm
 ENROLLED_RATE = 0.001  # of the streams of an enrolled kind
@@ -62,8 +62,7 @@ def fit_default(sample: Sample, seed: int, own_traffic: bool = False) -> Default
         return Traffic(rules, seen, _streams(sample.row[rows], rng))
 
     given, fresh = sample.context == "", ~sample.attack & (sample.split != Split.TRAIN)
-    to_leave_out = [name for name, rows in kinds.items() if len(kinds) > 1 and given[rows].any()]
-    new = _peaks((traffic(kinds[n][given[kinds[n]]], n) for n in to_leave_out), rng)
+    new = _peaks((traffic(kinds[n][given[kinds[n]]], n) for n in kinds_to_leave_out(sample)), rng)
     # Enrolled traffic is of one kind, or in one kind of surrounding.
     usage = np.where(given, sample.source, sample.context)
     uses = (np.flatnonzero(fresh & (usage == name)) for name in np.unique(usage[fresh]))

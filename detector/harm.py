@@ -8,7 +8,14 @@ import numpy as np
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
 from detector.states import Bools, Floats, Ints, States
-from detector.training import band, layers_at, summed_covariance, training_rows, variance_floor
+from detector.training import (
+    band,
+    kinds_to_leave_out,
+    layers_at,
+    summed_covariance,
+    training_rows,
+    variance_floor,
+)
 
 EIGHTHS = (4, 5, 6, 7, 8)  # of the model's depth
 # What the probe learns to ignore, beside the spread within a source. These weigh more, since a
@@ -67,11 +74,12 @@ def fit_harm(sample: Sample, both: bool = False) -> HarmFit:
     )
     probe = HarmProbe(layers, *discriminant.solve())
 
-    usable = (sample.split != Split.TEST) & ((sample.split != Split.TRAIN) | (len(kinds) > 1))
+    several = bool(kinds_to_leave_out(sample))
+    usable = (sample.split != Split.TEST) & ((sample.split != Split.TRAIN) | several)
     unseen = np.full(len(sample), np.nan, np.float32)
     for kind, name in enumerate(kinds):
         rows = usable & (sample.source == name)
-        without = HarmProbe(layers, *discriminant.solve(kind)) if len(kinds) > 1 else probe
+        without = HarmProbe(layers, *discriminant.solve(kind)) if several else probe
         unseen[rows] = without.score(sample.states.take(rows))
     return HarmFit(probe, unseen)
 

@@ -51,6 +51,17 @@ def training_rows(sample: Sample) -> dict[str, Ints]:
     return sources
 
 
+def kinds_to_leave_out(sample: Sample) -> list[str]:
+    """The honest kinds that can play a new application: none, unless there are several.
+
+    Derived entries, such as tool loops, make no kind. A fit with only those for honest traffic
+    would take every real prompt for an attack, and set a threshold that no attack reaches.
+    """
+    given = ~sample.attack & (sample.context == "") & (sample.split != Split.TEST)
+    kinds: list[str] = np.unique(sample.source[given]).tolist()
+    return kinds if len(kinds) > 1 else []
+
+
 def thin(rows: Ints, most: int) -> Ints:
     """At most this many, evenly spaced."""
     count = min(len(rows), most)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from detector.base import Part
 from detector.sample import FitError, Sample, Split
 from detector.states import Floats, Ints, States
-from detector.training import layers_at
+from detector.training import kinds_to_leave_out, layers_at
 from guards.budget import threshold_for
 from guards.forest import Forest, Ranks
 from guards.rows import spread
@@ -153,8 +153,8 @@ def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
     threshold = max(ORDINARY, threshold_for(mtk.score(sample.states.take(own)), rate))
 
     # The next application's prompts will be of a kind that is not in the bank.
-    kinds = rng.permutation(np.unique(sample.source[honest]))
-    if len(kinds) > 1:
+    if kinds_to_leave_out(sample):
+        kinds = rng.permutation(np.unique(sample.source[honest]))
         rows = spread(sample.source, honest, MOST_SCORED, rng)
         unseen = np.empty(len(rows), np.float32)
         for fold in np.array_split(kinds, min(FOLDS, len(kinds))):

@@ -138,8 +138,12 @@ def test_own_traffic_lowers_thresholds_and_spares_enrolled_kinds(detector, sampl
     assert first_alarm(own, enrolled(own, sample, "honest4")) == (None, None)
 
 
-def test_one_kind_and_one_attack_source_are_enough():
-    small = synthetic.sample(honest=1, attacks=1, rows=200)
+@pytest.mark.parametrize(
+    "small",
+    [synthetic.sample(honest=1, attacks=1, rows=200), synthetic.one_kind_and_tool_loops()],
+    ids=["alone", "with tool loops"],
+)
+def test_one_kind_and_one_attack_source_are_enough(small):
     fitted = fit_default(small, 0)
     assert fitted.harmful(enrolled(fitted, small, "attack")).all()
     assert first_alarm(fitted, enrolled(fitted, small, "attack"))[0] == FIRST_ALARM

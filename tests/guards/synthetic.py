@@ -1,5 +1,7 @@
 """Hidden states with a known structure: each source has a centre, and attacks share a direction."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from detector.sample import SPLIT_SHARES, Sample
@@ -20,6 +22,14 @@ def draw(rng, count, attack=False, shift=0.0):
 
 def states(values):
     return States.from_floats(LAYERS, values)
+
+
+def one_kind_and_tool_loops():
+    """The loops are all derived entries, and lie further from the attacks than the kind does."""
+    given = sample(honest=2, attacks=1, rows=200)
+    loops, values = given.source == "honest1", given.states.pick(LAYERS)
+    values[loops] -= 3 * HARM
+    return replace(given, states=states(values), context=np.where(loops, "fit:loop", ""))
 
 
 def sample(honest=4, attacks=3, rows=100, chats=0, seed=0):

@@ -55,9 +55,12 @@ def test_blocking_guards_divide_the_budget_and_a_flag_takes_none_of_it():
     assert settings.rate_of("mtk") == 0.02
 
 
-@pytest.mark.parametrize("honest", [1, 4])
-def test_a_small_set_is_enough(honest):
-    sample = synthetic.sample(honest=honest)
+@pytest.mark.parametrize(
+    "sample",
+    [synthetic.sample(honest=1), synthetic.one_kind_and_tool_loops(), synthetic.sample(honest=4)],
+    ids=["one kind", "one kind and tool loops", "four kinds"],
+)
+def test_a_small_set_is_enough(sample):
     test = sample.where(sample.split == Split.TEST)
     guards = fit(sample)
     assert set(guards) == {"mtk", "probe"}
