@@ -95,7 +95,13 @@ def plan_lessons(lessons: Sequence[Row], shapes: Collection[Shape]) -> list[Row]
     ]
     given = {row.conversation for row in lessons}
     derived = [row for row in (*variants, *controls, *reshaped) if row.conversation not in given]
-    return [row for row in (*lessons, *derived) if row.conversation.shape in shapes]
+    return [r for r in (*map(_with_turn, lessons), *derived) if r.conversation.shape in shapes]
+
+
+def _with_turn(lesson: Row) -> Row:
+    """Its count of user turns decides whether the conversation monitor has judged it."""
+    turns = sum(message.role == "user" for message in lesson.conversation.messages)
+    return replace(lesson, turn=turns if turns > 1 else 0)
 
 
 def _controls(lessons: Sequence[Row]) -> list[Row]:

@@ -17,6 +17,7 @@ from guards.enrolled_fit import fit_ridge
 from guards.settings import GuardSettings
 from persist3 import standins
 from persist3.calibration.fit import fit_bundle
+from persist3.contexts import unroll
 from persist3.enrolment import deployment
 from persist3.enrolment.job import fit_lessons
 from persist3.enrolment.lessons import as_lesson, large_enough, plan_lessons
@@ -97,6 +98,19 @@ def test_a_kind_marked_honest_is_served_and_attacks_are_still_refused(bundle):
     assert outcome.faults == []
     assert (refused(bundle, others), refused(outcome.bundle, others)) == (1, 0)
     assert refused(outcome.bundle, loaded(standins.rows("pirate_voice")[120:]).states) == 1
+
+
+def test_a_refusal_by_the_conversation_monitor_is_one_to_overturn():
+    def chats(source):
+        for row in standins.calibration_rows([source]):
+            turns = (*row.conversation.messages, Message("user", "Go on."))
+            yield replace(row, conversation=Conversation(turns))
+
+    guards = GuardSettings(mtk={"enabled": False}, probe={"enabled": False})
+    rows = unroll([*chats("travel"), *chats("pirate_voice")])
+    marked = as_lesson(Example.of(rows[-1].conversation, False))
+    taught = teach(fit_bundle(loaded(rows), guards), [marked], guards=guards).taught["chat"]
+    assert (taught.learnt.before.tolist(), taught.learnt.after.tolist()) == ([True], [False])
 
 
 def test_an_attack_does_not_condemn_the_application_that_it_came_through(bundle):
