@@ -15,6 +15,7 @@ from persist3.evaluation.streams import deal, mix, random_for
 from persist3.evaluation.trial import DEFAULT, Trial
 from service.decision import Decider
 from service.record import Record
+from service.settings import Streams
 from service.store import memory_store
 from service.watch import Watch
 
@@ -25,7 +26,8 @@ _SCANNED_PER_REPLAYED = 20
 
 def replay(trial: Trial, requests: Iterable[int], users: Sequence[str | None]) -> list[Record]:
     """Requests under one credential and a fresh store. The user None is its shared stream."""
-    settings, world = trial.bench.settings, trial.world
+    # The figures are named for the default actions: `block`, and `strict` for a shared stream.
+    settings, world = trial.bench.settings.model_copy(update={"streams": Streams()}), trial.world
     watch = Watch("evaluate", "", trial.detectors[DEFAULT], trial.screen, ())
 
     async def run() -> list[Record]:

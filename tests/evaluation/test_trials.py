@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from detector.states import States
 from persist3.evaluation.fold import Fold
 from persist3.evaluation.ledger import HELD_OUT_ATTACKS, Ledger
 from persist3.evaluation.plan import in_protocol
-from persist3.evaluation.replays import _escalation, replay
+from persist3.evaluation.replays import Shared, _escalation, replay
 from persist3.evaluation.streams import deal, mix
 from persist3.evaluation.trial import DEFAULT, Bench, Trial
 from persist3.evaluation.world import World
@@ -100,6 +101,15 @@ def test_scanned_streams_end_as_the_decider_ends_them(trial):
         assert _escalation(records) == first
         expected = trial.refused[stream] | (np.arange(50) >= first)
         assert [record.decision == "refused" for record in records] == expected.tolist()
+
+
+@pytest.mark.parametrize("streams", [{"personal_keys": True}, {"shared_action": "block"}])
+def test_strict_is_measured_whatever_action_the_settings_choose(trial, monkeypatch, streams):
+    usual, chosen = Shared(), Shared()
+    usual.try_strict(trial)
+    monkeypatch.setattr(trial, "bench", replace(trial.bench, settings=Settings(streams=streams)))
+    chosen.try_strict(trial)
+    assert chosen.figures({}) == usual.figures({}) != {}
 
 
 def test_a_text_guard_is_a_layer_of_the_ledger(planned):
