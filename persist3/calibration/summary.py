@@ -31,6 +31,11 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
                 f"within {length} prompts"
             )
     results.print("These sources are known to the bundle. `persist3 evaluate` measures new ones.\n")
+    if sum(own["kind"] == "benign" for own in measured["sources"].values()) == 1:
+        results.print(
+            "With one honest source, the thresholds keep no margin for other honest traffic, and "
+            "much of it may be refused. `persist3 corpus fetch` downloads more sources.\n"
+        )
     for name in ("default", "paper"):
         if part := parts.get(f"detector.{name}"):
             results.print(f"The {name} monitor reads layers {part.meta['layers']}.")

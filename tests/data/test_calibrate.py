@@ -48,6 +48,14 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
     assert (model_server.seen, Bundle.load(tmp_path / "b.bundle").id) == ([], bundle.id)
 
 
+@pytest.mark.parametrize("kinds", [1, 2])
+def test_one_honest_source_draws_a_warning(command, write_rows, labelled, tmp_path, kinds):
+    left_out = list(standins.HONEST)[kinds:]
+    path = write_rows("a.jsonl", [row for row in labelled if row["source"] not in left_out])
+    result = command("calibrate", path, "--out", tmp_path / "a.bundle")
+    assert (result.code, "With one honest source" in result.out) == (0, kinds == 1)
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
