@@ -1,5 +1,7 @@
 """The `persist3` command."""
 
+import os
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -63,6 +65,8 @@ def _before_any_command(
 
 
 def main() -> None:
+    if os.getpid() == 1:  # a container's first process never gets a signal that it does not handle
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         app(prog_name="persist3")
     except (SetupError, FitError, UnavailableError) as error:
