@@ -76,6 +76,14 @@ def test_the_proxy_accepts_what_the_chart_gives_it(tmp_path, monkeypatch):
     assert pod["enableServiceLinks"] is False
 
 
+def test_every_command_in_the_pod_finds_the_settings_file():
+    items = render()
+    (container,) = items["Deployment"]["spec"]["template"]["spec"]["containers"]
+    (folder,) = (m["mountPath"] for m in container["volumeMounts"] if m["name"] == "settings")
+    (name,) = items["ConfigMap"]["data"]
+    assert {"name": "PERSIST3_CONFIG", "value": f"{folder}/{name}"} in container["env"]
+
+
 @pytest.mark.parametrize(("url", "port"), [("http://vllm:9000/v1", 9000), ("https://vllm", 443)])
 def test_the_network_policy_opens_the_upstream_and_no_empty_list_admits_everyone(url, port):
     policy = render(upstream=url, networkPolicy={"operators": []})["NetworkPolicy"]["spec"]

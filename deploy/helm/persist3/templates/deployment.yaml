@@ -35,7 +35,7 @@ spec:
       containers:
         - name: proxy
           image: "{{ required "Set `image.repository` to where you pushed the image." .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          args: [serve, --config, /etc/persist3/persist3.toml]
+          args: [serve]
           envFrom:
             - secretRef: {name: {{ quote $secret }}}
           env:
@@ -45,6 +45,8 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}
             {{- end }}
+            {{- /* Not a flag, so that commands under `kubectl exec` read it too. */}}
+            - {name: PERSIST3_CONFIG, value: /etc/persist3/persist3.toml}
             - name: PERSIST3_UPSTREAM
               value: {{ required "Set `upstream` to vLLM's address." .Values.upstream | quote }}
             - {name: PERSIST3_WORKERS, value: {{ quote .Values.workers }}}
