@@ -3,11 +3,12 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from detector.states import States
 from guards.base import Verdict
+from guards.conversation import Conversation
 from service.backends.base import Headers, Reply
 from service.backends.vllm_api import states_deadline
 from service.decision import Case
@@ -34,7 +35,7 @@ class Gate:
         self._record = record
         self._headers = headers
         self._case: Case | None = None
-        self._reading: asyncio.Future[list[list[Verdict]]] | None = None
+        self._reading: asyncio.Task[list[list[Verdict]]] | None = None
 
     async def open(self, call: Call, routed: bool = False) -> None:
         runtime, record = self._runtime, self._record
@@ -162,7 +163,8 @@ class Gate:
 
     def _start_reading(self, case: Case, call: Call) -> None:
         if case.watch.screen.reads_text:
-            self._reading = asyncio.gather(*map(case.watch.screen.text, call.conversations))
+            # A task, because asyncio logs a bare `gather` that is cancelled as an error.
+            self._reading = asyncio.create_task(_read(case.watch.screen.text, call.conversations))
 
     @contextmanager
     def _asking(self, served: ServedModel) -> Iterator[None]:
@@ -218,3 +220,10 @@ class Gate:
         await self.open(self._routed(call), routed=True)
         if self._record.decision == "served":
             self._record.decision = "routed"
+
+
+async def _read(
+    guards: Callable[[Conversation], Awaitable[list[Verdict]]],
+    conversations: Sequence[Conversation],
+) -> list[list[Verdict]]:
+    return await asyncio.gather(*map(guards, conversations))

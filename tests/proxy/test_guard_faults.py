@@ -13,7 +13,7 @@ from tests.guards.judge_server import qwen, says
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body, raw_chat
 from tests.support.redis import RedisServer
-from tests.support.upstream import REPLY, SECRET, Script, Upstream
+from tests.support.upstream import REPLY, SECRET, WRONG_KEY, Script, Upstream
 
 FAULTS = ("hangs", "drops", "fails", "babbles", "misshapen")
 
@@ -154,6 +154,8 @@ def test_planted_secrets_appear_in_no_log_metric_trace_or_error(tmp_path, invent
                     assert b"PLANTED" not in connection.recv(4096)
             for judge.fault in FAULTS[1:]:
                 answers.append(proxy.chat(f"PLANTED {judge.fault}", **caller))
+            judge.fault = "hangs"  # so that it is still reading when the upstream says no
+            answers.append(proxy.chat("PLANTED unwelcome", key=WRONG_KEY))
             judge.fault = None
             for server.script in (
                 Script(cut_at="states"),
