@@ -75,13 +75,9 @@ class Gate:
 
     async def fail_open(self, path: str, raw: bytes, call: Call | None) -> None:
         """Serve without hidden states. The guards that need none still have their say."""
-        record = self._record
-        if self._reading and not self._reading.cancelled() and not self._settings.shadow:
-            record.verdicts = [verdict for each in await self._reading for verdict in each]
-        self.close()
-        if not self._settings.shadow and any(v.outcome == "blocked" for v in record.verdicts):
-            return record.refuse("guard")
-        record.decision = "unchecked"
+        await self._decide_without_states()
+        if self._refused():
+            return None
         if call and self._case and self._reroutes(self._case):
             raw = self._routed(call).raw
         reply = await self.forward(path, raw)
@@ -96,10 +92,16 @@ class Gate:
         case = await self._admit(served, call, text_only=True)
         if self._record.decision != "refused":
             self._start_reading(case, call)
-            with self._asking(served):
-                async with states_deadline(self._settings.deadlines.states):
-                    states = await served.backend.peek(call, case.watch.layers)
-            await self._decide(served, case, states)
+            try:
+                with self._asking(served):
+                    async with states_deadline(self._settings.deadlines.states):
+                        states = await served.backend.peek(call, case.watch.layers)
+                await self._decide(served, case, states)
+            except UnavailableError as error:
+                if not self.tolerates(error):
+                    raise
+                self._record.note(error)
+                await self._decide_without_states()
         return case.standing.escalation
 
     def close(self) -> None:
@@ -192,6 +194,18 @@ class Gate:
             await self._runtime.decider.decide(case, states, read)
         finally:
             self.deciding = False
+
+    async def _decide_without_states(self) -> None:
+        record = self._record
+        if self._reading and not self._reading.cancelled() and not self._settings.shadow:
+            record.verdicts = [verdict for each in await self._reading for verdict in each]
+        self.close()
+        outcomes = {verdict.outcome for verdict in record.verdicts}
+        if "failed" in outcomes:
+            record.note(UnavailableError("guard", "A guard gave no verdict."))
+        record.decision = "unchecked"
+        if "blocked" in outcomes:
+            record.refuse("guard")
 
     def _check_reply(self, reply: Reply, call: Call) -> None:
         if checks := self._runtime.reply_checks:

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from persist3 import standins
-from tests.guards.judge_server import qwen, says
+from tests.guards.judge_server import MARK, qwen, says
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body, raw_chat
 from tests.support.redis import RedisServer
@@ -128,6 +128,14 @@ def test_failing_open_serves_past_a_failed_guard_and_counts_it(tmp_path, invente
         eventually(lambda: proxy.admin.get("/readyz").is_success)
         judge.fault = "fails"
         served_with_the_other_checks(2)
+
+        server.script, before = Script(states="nan"), proxy.metric(FAILURES, dependency="guard")
+        assert proxy.admin.post("/admin/screen", json=chat_body("Hello again")).json()["allow"]
+        eventually(lambda: proxy.metric(FAILURES, dependency="guard") == before + 1)
+        judge.fault = None
+        assert proxy.refuses(MARK)
+        screened = proxy.admin.post("/admin/screen", json=chat_body(MARK)).json()
+        assert (screened["allow"], screened["cause"]) == (False, "guard")
 
 
 def test_planted_secrets_appear_in_no_log_metric_trace_or_error(tmp_path, invented_bundle):
