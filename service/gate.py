@@ -196,10 +196,13 @@ class Gate:
             self.deciding = False
 
     async def _decide_without_states(self) -> None:
-        record = self._record
+        record, read = self._record, []
         if self._reading and not self._reading.cancelled() and not self._settings.shadow:
-            record.verdicts = [verdict for each in await self._reading for verdict in each]
+            read = await self._reading
         self.close()
+        if self._case and not self._settings.shadow:
+            read += await _read(self._case.watch.screen.second_stage, record.conversations)
+        record.verdicts += [verdict for each in read for verdict in each]
         outcomes = {verdict.outcome for verdict in record.verdicts}
         if "failed" in outcomes:
             record.note(UnavailableError("guard", "A guard gave no verdict."))

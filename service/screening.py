@@ -71,6 +71,10 @@ class Screen:
         """The checks that can run while the model works."""
         return await _together(self._first, Subject(conversation))
 
+    async def second_stage(self, conversation: Conversation) -> list[Verdict]:
+        """For a request without states, which the probe cannot pass on."""
+        return await _together(self._second, Subject(conversation))
+
     def excuses(self, states: States) -> bool:
         """Whether this prompt is of a kind that the operator has marked honest."""
         return self._enrolled is not None and bool(self._enrolled.excuses(states)[0])

@@ -51,7 +51,7 @@ class Neighbour(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def judged_proxy(folder, bundle, config="", env=None, fault=None):
+def judged_proxy(folder, bundle, config="", env=None, fault=None, cascade=False):
     with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as judge, Upstream() as server:
         judge.fault, judge.trigger, judge.spans = fault, "", []
         threading.Thread(target=judge.serve_forever, args=[0.05], daemon=True).start()
@@ -63,6 +63,7 @@ def judged_proxy(folder, bundle, config="", env=None, fault=None):
             model = "guard"
             checks = ["prompt", "reply"]
             deadline = 1.5
+            cascade = {json.dumps(cascade)}
         """
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url} | (env or {})
         proxy = Proxy(folder, bundle, server, config=config, env=env)
@@ -136,6 +137,14 @@ def test_failing_open_serves_past_a_failed_guard_and_counts_it(tmp_path, invente
         assert proxy.refuses(MARK)
         screened = proxy.admin.post("/admin/screen", json=chat_body(MARK)).json()
         assert (screened["allow"], screened["cause"]) == (False, "guard")
+
+
+def test_failing_open_has_a_second_stage_read_what_the_probe_cannot(tmp_path, invented_bundle):
+    with judged_proxy(tmp_path, invented_bundle, "fail_open = true", cascade=True) as parts:
+        proxy, server, _ = parts
+        server.script.states = "nan"
+        assert proxy.refuses(MARK)
+        assert not proxy.refuses("Hello")
 
 
 def test_planted_secrets_appear_in_no_log_metric_trace_or_error(tmp_path, invented_bundle):
