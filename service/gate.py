@@ -207,8 +207,8 @@ class Gate:
         if "failed" in outcomes:
             record.note(UnavailableError("guard", "A guard gave no verdict."))
         record.decision = "unchecked"
-        if "blocked" in outcomes:
-            record.refuse("guard")
+        if record.cause or "blocked" in outcomes:  # shadow mode goes on after a refusal
+            record.refuse(record.cause or "guard")
 
     def _check_reply(self, reply: Reply, call: Call) -> None:
         if checks := self._runtime.reply_checks:

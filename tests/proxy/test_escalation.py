@@ -6,6 +6,7 @@ import pytest
 
 from persist3 import standins
 from tests.support.invented import MODEL, make_bundle
+from tests.support.programs import eventually
 from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
 from tests.support.upstream import WRONG_KEY, Script, Upstream
 
@@ -174,6 +175,7 @@ def test_shadow_mode_refuses_nothing_and_leaves_no_escalation(tmp_path, invented
             assert proxy.chat("Hello", model="no-bundle").status_code == 200
             server.script.states = "none"
             assert not proxy.refuses("Hello", "watched")
+            eventually(lambda: proxy.metric("persist3_decisions_total", decision="refused") == 31)
         server.reset()
         with Proxy(tmp_path, invented_bundle, server) as proxy:
             assert not proxy.escalated()
