@@ -17,6 +17,7 @@ from service.reply_text import READERS, UnreadableError
 from service.settings import Settings
 
 MOST_HELD_BYTES = 64 * 2**20
+_ID_HEADERS = (b"x-request-id", b"request-id")
 
 
 class CheckedReply:
@@ -73,6 +74,9 @@ class CheckedReply:
         kept = [header for header in headers if header[0] != b"content-length"]
         if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
             self._body = self._stream
+            if self._gated:  # it may yet end in a refusal, which the operator looks up by our id
+                kept = [header for header in kept if header[0] not in _ID_HEADERS]
+                kept.append((b"request-id", self._request_id.encode()))
             return status, kept
         body = await self._whole()
         if self._gate.blocked is not None:

@@ -43,7 +43,7 @@ class Upstream:
         self.kind = b"text/event-stream; charset=utf-8" if streamed else b"application/json"
 
     async def head(self):
-        return self.status, [(b"content-type", self.kind)]
+        return self.status, [(b"content-type", self.kind), (b"x-request-id", b"theirs")]
 
     async def body(self):
         for part in self.chunks:
@@ -97,7 +97,7 @@ class Run:
         self.reply = checks.around(self.upstream, parse(name, self.body), "id", watch_only)
 
     async def finish(self):
-        self.status, _ = await self.reply.head()
+        self.status, self.headers = await self.reply.head()
         async for part in self.reply.body():
             self.chunks.append(part)
             self.lags.append(self.upstream.sent)
@@ -155,6 +155,12 @@ async def test_text_flows_until_the_leak_and_the_upstream_is_left_unread(either,
     run = await Run(either(), name, Written([*["word "] * 50, *LEAK, *["more "] * 99])).finish()
     assert run.heard().text.startswith("word " * 30)
     assert run.upstream.sent < 90
+
+
+@pytest.mark.parametrize(("action", "ids"), [("block", [b"id"]), ("flag", [b"theirs"])])
+async def test_a_stream_that_may_be_blocked_has_the_id_that_an_operator_looks_up(action, ids):
+    run = await Run(checks(action=action), "messages", Written(LEAK)).finish()
+    assert [value for name, value in run.headers if name.endswith(b"request-id")] == ids
 
 
 async def test_only_what_could_begin_a_secret_waits():
