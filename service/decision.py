@@ -143,9 +143,12 @@ class Decider:
 
     async def count_blocked_reply(self, case: Case) -> None:
         if case.stream:
+            mark = b"".join(chain[-1] for chain in case.chains)
+            if len(case.chains) > 1:  # a list is a retry only if all of it is
+                mark = hashlib.blake2b(mark, digest_size=MARK_SIZE).digest()
             try:
                 # Asking again in the same chat is another attempt, so this follows nothing.
-                await self._count_refusal(case, case.stream, case.chains[0][-1], None)
+                await self._count_refusal(case, case.stream, mark, None)
             except UnavailableError as error:
                 self.tolerate(case.record, error)
 

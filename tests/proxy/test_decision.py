@@ -121,6 +121,16 @@ async def test_a_personal_key_cannot_shed_its_escalation_with_a_new_user_id(inve
     assert (await bench.send(HONEST[0], next(users))).cause == "escalation"
 
 
+async def test_blocked_replies_to_lists_that_begin_alike_are_no_retries(bench):
+    for prompt in HONEST[: policy.REFUSALS]:
+        record = Record.begin("completions")
+        record.conversations = Conversation.of("Hello"), Conversation.of(prompt)
+        case = await bench.decider.admit(record, bench.watch, bench.stream())
+        await bench.decider.decide(case, states_of(record.conversations), ())
+        await bench.decider.count_blocked_reply(case)
+    assert [raised.alarm.reason for _, raised in record.raised] == ["repeated"]
+
+
 def test_refusals_spread_thin_raise_no_alarm():
     assert policy.repeated_refusals(range(policy.REFUSALS)).reason == "repeated"
     assert policy.repeated_refusals(range(policy.REFUSALS - 1)) is None
