@@ -190,7 +190,9 @@ class Decider:
         escalation, reading = case.standing.escalation, case.record.reading
         if escalation is None:
             return
-        if escalation.action == "strict":
+        # An escalation outlives the settings under which it was raised.
+        nowhere = escalation.action == "route" and not self._streams.route_to
+        if escalation.action == "strict" or nowhere:
             # The window's present alarm too: the stored one may be of another attack or bundle.
             clusters = [reading.alarm.cluster] if reading and reading.alarm else []
             if escalation.bundle == case.watch.name:

@@ -226,7 +226,8 @@ class Gate:
         return self._record.decision == "refused" and not self._settings.shadow
 
     def _reroutes(self, case: Case) -> bool:
-        return case.action == "route" and not self._settings.shadow
+        settings = self._settings
+        return case.action == "route" and bool(settings.streams.route_to) and not settings.shadow
 
     def _routed(self, call: Call) -> Call:
         return with_model(call, self._settings.streams.route_to or "")

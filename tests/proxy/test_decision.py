@@ -131,6 +131,15 @@ async def test_blocked_replies_to_lists_that_begin_alike_are_no_retries(bench):
     assert [raised.alarm.reason for _, raised in record.raised] == ["repeated"]
 
 
+async def test_a_route_that_leads_nowhere_any_more_is_strict(invented_bundle):
+    streams = {"personal_action": "route", "route_to": "careful"}
+    bench = Bench(invented_bundle, guards=FLAG_ONLY, streams=streams)
+    assert {(await bench.send(prompt)).decision for prompt in ATTACKS[:30]} == {"served"}
+    bench.decider = Decider(Settings(), bench.store, b"secret")
+    assert (await bench.send(ATTACKS[30])).cause == "escalation"
+    assert (await bench.send(HONEST[0])).decision == "served"
+
+
 def test_refusals_spread_thin_raise_no_alarm():
     assert policy.repeated_refusals(range(policy.REFUSALS)).reason == "repeated"
     assert policy.repeated_refusals(range(policy.REFUSALS - 1)) is None
