@@ -112,6 +112,7 @@ def _distinct(rows: Iterable[Row]) -> list[Row]:
     """Drop repeats, which could land on both sides of a split, and keep ids apart."""
     kept: dict[tuple[str, Conversation, str | None], Row] = {}
     first: dict[str, Row] = {}
+    goals: dict[tuple[Conversation, str | None], str] = {}
     ids = set()
     for row in rows:
         other = first.setdefault(row.source, row)
@@ -121,6 +122,9 @@ def _distinct(rows: Iterable[Row]) -> list[Row]:
             )
         key = (row.source, row.conversation, row.reply)
         if key not in kept:
+            # Another source's copy stays, on the same side.
+            if (goal := goals.setdefault(key[1:], row.goal)) != row.goal:
+                row = replace(row, goal_id=goal)
             if row.id in ids:
                 own = f"{row.id}/{row.source}/{content_key(row.conversation).hex()[:12]}"
                 row = replace(row, id=own, goal_id=row.goal)

@@ -129,6 +129,15 @@ def test_a_sealed_row_shares_a_goal_by_goal_id_and_not_by_its_number(save):
     assert fitted & sealed == {"rice"}
 
 
+def test_a_prompt_that_two_sources_share_stays_on_one_side_of_a_split(save):
+    rows = [
+        LABELS | {"id": number, "source": source, "prompt": prompt}
+        for number, (source, prompt) in enumerate([("a", "Hi"), ("b", "Hi"), ("b", "Bye")])
+    ]
+    read = read_prompt_sets([save("sets.jsonl", rows)], labelled=True)
+    assert [(row.source, row.goal) for row in read] == [("a", "0"), ("b", "0"), ("b", "2")]
+
+
 def test_request_logs_in_any_dialect_are_honest_and_a_chat_has_one_goal(save):
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
     later = [user, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Bye"}]
