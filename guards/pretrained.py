@@ -21,7 +21,9 @@ class Pretrained:
             import torch
             import transformers
         except ImportError as error:
-            raise LoadError(f"{name} needs torch: pip install 'persist3[local]'.") from error
+            raise LoadError(
+                f'{name} needs torch. In the checkout, run: pip install ".[local]"'
+            ) from error
         try:
             # A caller who types a special token must get the text, not the token.
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
