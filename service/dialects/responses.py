@@ -119,6 +119,8 @@ class ResponsesWriter(BaseWriter):
     def resume(self, response: Json, events: int, items: int) -> None:
         """Go on with a stream that the upstream began, instead of calling `start`."""
         self.head, self.sequence, self.place["output_index"] = response, events, items
+        # The embedded model's own item has the usual id, and the SDK accepts none twice.
+        self.item_id = self.place["item_id"] = f"{self.item_id}_{items}"
 
     def opening(self) -> bytes:
         response = self._response("in_progress", [])

@@ -163,6 +163,14 @@ async def test_a_stream_that_may_be_blocked_has_the_id_that_an_operator_looks_up
     assert [value for name, value in run.headers if name.endswith(b"request-id")] == ids
 
 
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_stream_that_the_embedded_model_writes_ends_in_good_form(name):
+    call = parse(name, request(name, stream=True))
+    writer = call.dialect.writer(call, "id")
+    run = await Run(checks(), name, [writer.start(1), *map(writer.text, LEAK)]).finish()
+    assert run.heard().text == f"{LEAK[0]}\n\n{REFUSAL}"
+
+
 async def test_only_what_could_begin_a_secret_waits():
     run = await Run(checks(), "completions", Written(["a", " Z", "yg", "ote", "b"])).finish()
     assert run.lags[:3] == [1, 4, 5]
