@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import anthropic
 import httpx2
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from service.dialects import DIALECTS, parse_call
 from service.settings import Limits
@@ -242,7 +243,7 @@ def hear(name, body, reply, status=200, **options):
 
 def _ask_chat(client, body, streamed):
     if streamed:
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for part in client.chat.completions.create(**body, stream=True):
             state.handle_chunk(part)
         reply = state.current_completion_snapshot
