@@ -44,6 +44,7 @@ class Case:
     standing: Standing = field(default_factory=Standing)
     prompts: int = 0  # how many the stream's window has seen
     window: Observations | None = None
+    index: int = 0  # of the prompt being judged
 
     @property
     def action(self) -> Action | None:
@@ -114,11 +115,11 @@ class Decider:
         record = case.record
         record.accepted, record.states = True, states
         for index, conversation in enumerate(record.conversations):
-            started = time.perf_counter()
+            case.index, started = index, time.perf_counter()
             own = states if len(states) == 1 else states.take(slice(index, index + 1))
             verdicts = await case.watch.screen.states(conversation, own)
             verdicts += read[index] if read else ()
-            record.verdicts += verdicts
+            record.add_verdicts(index, verdicts)
             blocked = {verdict.guard for verdict in verdicts if verdict.outcome == "blocked"}
             if blocked:
                 record.refuse("guard")
@@ -132,7 +133,7 @@ class Decider:
             record.spent("detector", started)
             if case.stream:
                 try:
-                    await self._update(case, case.stream, index, observation, blocked)
+                    await self._update(case, case.stream, observation, blocked)
                 except UnavailableError as error:
                     self.tolerate(record, error)
             self._enforce(case, observation)
@@ -141,7 +142,8 @@ class Decider:
         if record.decision != "refused":
             record.decision = "unchecked" if record.failures else "served"
 
-    async def count_blocked_reply(self, case: Case) -> None:
+    async def count_blocked_reply(self, case: Case, prompt: int) -> None:
+        case.index = prompt
         if case.stream:
             mark = b"".join(chain[-1] for chain in case.chains)
             if len(case.chains) > 1:  # a list is a retry only if all of it is
@@ -153,10 +155,10 @@ class Decider:
                 self.tolerate(case.record, error)
 
     async def _update(
-        self, case: Case, stream: Stream, index: int, observation: Floats, blocked: set[str]
+        self, case: Case, stream: Stream, observation: Floats, blocked: set[str]
     ) -> None:
         record, detector, epoch = case.record, case.watch.detector, case.standing.epoch
-        conversation, chain = record.conversations[index], case.chains[index]
+        conversation, chain = record.conversations[case.index], case.chains[case.index]
         previous = policy.previous_request(conversation, chain)
         quiet = not blocked and policy.is_quiet_step(conversation, detector, observation)
         entry = Entry(chain[-1], observation.tobytes(), previous if quiet else None)
@@ -168,10 +170,11 @@ class Decider:
             case.stream, case.standing = None, window.standing
             return
         case.standing, case.prompts = window.standing, window.total
-        record.fresh |= window.added
         # A retry is judged too: its first try may have died between the append and the alarm.
         case.window = _rows(window.data, observation)
         record.reading = detector.decide(case.window)
+        if window.added:
+            record.fresh[case.index] = record.reading
         record.spent("detector", started)
 
         if record.reading.alarm:
@@ -219,6 +222,7 @@ class Decider:
         standing = await self._store.escalate(stream, epoch, escalation)
         if standing and standing.request_id == record.id:
             record.raised.append((stream, standing))
+            record.alarming += (case.index,)
         return standing
 
     async def _count_refusal(

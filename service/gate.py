@@ -118,16 +118,16 @@ class Gate:
         record, case = self._record, self._case
         if isinstance(self.reply, CheckedReply):
             await self.reply.settle()
-            record.verdicts += self.reply.verdicts
-            record.blocked_reply = self.reply.blocked
+            record.blocked_reply, record.replied_to = self.reply.blocked, self.reply.prompt
+            record.add_verdicts(record.replied_to, self.reply.verdicts)
             if self.reply.failed and "guard" not in record.failures:
                 record.failures.append("guard")
                 record.decision = "unchecked" if record.decision == "served" else record.decision
             if self._settings.shadow and record.blocked_reply is not None:
-                await self._count_blocked_reply()
+                await self._count_blocked_reply(record.replied_to)
         if case and record.accepted and case.watch.screen.reads_afterwards:
-            for conversation in record.conversations:
-                record.verdicts += await case.watch.screen.afterwards(conversation)
+            for index, conversation in enumerate(record.conversations):
+                record.add_verdicts(index, await case.watch.screen.afterwards(conversation))
 
     async def _admit(self, served: ServedModel, call: Call, text_only: bool = False) -> Case:
         runtime, record = self._runtime, self._record
@@ -196,13 +196,15 @@ class Gate:
             self.deciding = False
 
     async def _decide_without_states(self) -> None:
-        record, read = self._record, []
+        record, reads = self._record, []
         if self._reading and not self._reading.cancelled() and not self._settings.shadow:
-            read = await self._reading
+            reads.append(await self._reading)
         self.close()
         if self._case and not self._settings.shadow:
-            read += await _read(self._case.watch.screen.second_stage, record.conversations)
-        record.verdicts += [verdict for each in read for verdict in each]
+            reads.append(await _read(self._case.watch.screen.second_stage, record.conversations))
+        for read in reads:
+            for index, verdicts in enumerate(read):
+                record.add_verdicts(index, verdicts)
         outcomes = {verdict.outcome for verdict in record.verdicts}
         if "failed" in outcomes:
             record.note(UnavailableError("guard", "A guard gave no verdict."))
@@ -217,10 +219,10 @@ class Gate:
                 reply, call, self._record.id, shadow, self._count_blocked_reply
             )
 
-    async def _count_blocked_reply(self) -> None:
+    async def _count_blocked_reply(self, prompt: int) -> None:
         self._record.refuse("reply")
         if self._case and self._record.accepted:
-            await self._runtime.decider.count_blocked_reply(self._case)
+            await self._runtime.decider.count_blocked_reply(self._case, prompt)
 
     def _refused(self) -> bool:
         return self._record.decision == "refused" and not self._settings.shadow

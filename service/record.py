@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -46,15 +47,25 @@ class Record:
     conversations: tuple[Conversation, ...] = ()
     states: States | None = None
     verdicts: list[Verdict] = field(default_factory=list)
-    reading: Reading | None = None
-    fresh: bool = False  # the prompt took a place in its window: not a retry or a tool step
+    reading: Reading | None = None  # the latest
     raised: list[tuple[Stream, Escalation]] = field(default_factory=list)  # by this request
     blocked_reply: str | None = None
+    # These say which prompt, by its place in `conversations`.
+    hits: dict[int, list[Verdict]] = field(default_factory=dict)  # flagged or blocked
+    fresh: dict[int, Reading] = field(default_factory=dict)  # took a place: no retry or tool step
+    alarming: tuple[int, ...] = ()
+    replied_to: int = 0  # by the blocked reply
     seconds: dict[Stage, float] = field(default_factory=dict)
 
     @classmethod
     def begin(cls, route: str, shadow: bool = False) -> "Record":
         return cls(f"req_{os.urandom(12).hex()}", time.time(), route, shadow)
+
+    def add_verdicts(self, prompt: int, verdicts: Sequence[Verdict]) -> None:
+        self.verdicts += verdicts
+        for verdict in verdicts:
+            if verdict.outcome in ("flagged", "blocked"):
+                self.hits.setdefault(prompt, []).append(verdict)
 
     def refuse(self, cause: Cause) -> None:
         """The first cause stands."""

@@ -55,9 +55,9 @@ class ReplyChecks:
         call: Call,
         request_id: str,
         watch_only: bool = False,
-        on_block: Callable[[], Awaitable[None]] | None = None,
+        on_block: Callable[[int], Awaitable[None]] | None = None,
     ) -> CheckedReply:
-        """`on_block` is awaited before the first byte of a refusal leaves."""
+        """`on_block` gets the prompt's place, before the first byte of a refusal leaves."""
         gate, watch = self._watching if watch_only else self._enforcing
         return CheckedReply(reply, call, request_id, gate, watch, self._settings, on_block)
 

@@ -63,6 +63,7 @@ class Inspection:
 
     def __init__(self, panel: Panel, conversations: Sequence[Conversation], choices: int) -> None:
         self.blocked: str | None = None  # the text that a guard objected to
+        self.prompt: int | None = None  # whose reply was blocked, or else first flagged
         self.failed = False
         self._panel = panel
         self._conversations = conversations
@@ -103,8 +104,8 @@ class Inspection:
                 started = perf_counter()
                 self._found = text.scanner.feed(piece, mark)
                 self._scanning += perf_counter() - started
-                if self._found and self._panel.secrets_action == "block":
-                    self.blocked = "".join(text.pieces)
+                if self._found:
+                    self._object(lane, "".join(text.pieces), self._panel.secrets_action == "block")
             if self._panel.models and lane.kind != "labels":
                 self._buffer(lane, text, piece, mark)
             self._note_hold(lane, text)
@@ -157,7 +158,7 @@ class Inspection:
     async def _judge(self, guard: Guard, settings: GuardBase, lane: Lane, window: str) -> None:
         if lane.kind == "arguments" or "\\u" in window:
             window = unescape(window)
-        conversation = self._conversations[lane.choice // self._each % len(self._conversations)]
+        conversation = self._conversations[self._prompt_of(lane)]
         new = await judge(
             guard, settings, Subject(conversation, reply=Message("assistant", window))
         )
@@ -169,5 +170,14 @@ class Inspection:
             old.seconds + new.seconds,
         )
         self.failed |= new.outcome == "failed"
-        if new.outcome == "blocked" and self.blocked is None:
-            self.blocked = window
+        if new.outcome in ("flagged", "blocked"):
+            self._object(lane, window, new.outcome == "blocked")
+
+    def _object(self, lane: Lane, text: str, blocking: bool) -> None:
+        if blocking and self.blocked is None:
+            self.blocked, self.prompt = text, self._prompt_of(lane)
+        elif self.prompt is None:
+            self.prompt = self._prompt_of(lane)
+
+    def _prompt_of(self, lane: Lane) -> int:
+        return lane.choice // self._each % len(self._conversations)

@@ -31,7 +31,7 @@ class CheckedReply:
         gate: Panel,
         watch: Panel,
         settings: Settings,
-        on_block: Callable[[], Awaitable[None]] | None,
+        on_block: Callable[[int], Awaitable[None]] | None,
     ) -> None:
         self._reply, self._call, self._request_id = reply, call, request_id
         self._refusal = settings.refusal
@@ -53,6 +53,11 @@ class CheckedReply:
     def blocked(self) -> str | None:
         """The offending text. When only watching: what would have been blocked."""
         return self._watch.blocked if self._gate.blocked is None else self._gate.blocked
+
+    @property
+    def prompt(self) -> int:
+        """Which of the call's prompts had the reply that a guard objected to."""
+        return (self._watch.prompt or 0) if self._gate.prompt is None else self._gate.prompt
 
     @property
     def failed(self) -> bool:
@@ -184,7 +189,7 @@ class CheckedReply:
     async def _block(self) -> None:
         self.close()
         if self._on_block:
-            await self._on_block()
+            await self._on_block(self.prompt)
 
 
 async def _once(body: bytes) -> AsyncIterator[bytes]:

@@ -1,11 +1,10 @@
 """Decides what may be kept of one request."""
 
-from collections import Counter
 from dataclasses import dataclass
 
-from guards.base import GRAVITY, Verdict
+from guards.base import GRAVITY
 from service.record import Record
-from service.review.items import Item, Severity, Text
+from service.review.items import SEVERITIES, Item, Severity, Text
 from service.review.kept import clip, clip_text, excerpt
 from service.review.settings import ReviewSettings
 from service.review.shelf import id_under
@@ -25,10 +24,9 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
     if not (record.accepted and record.stream):
         return []
     found = []
-    for index, hits in enumerate(_hits_by_prompt(record)):
-        severity = _severity(record, hits, newest=index == len(record.conversations) - 1)
-        if severity is None:
-            continue
+    graded = [(why, n) for n in range(len(record.conversations)) if (why := _severity(record, n))]
+    graded.sort(key=lambda pair: SEVERITIES.index(pair[0]), reverse=True)
+    for severity, index in graded[:MOST_PER_REQUEST]:
         key, at = id_under(record.stream.id, record.at), record.at
         item = Item(
             id=key,
@@ -38,17 +36,16 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             model=record.model,
             shadow=record.shadow,
             severity=severity,
-            hits=hits,
+            hits=record.hits.get(index, []),
         )
         finding = Finding(item)
         if settings.keep_text and (severity != "unfamiliar" or settings.keep_unfamiliar_text):
             conversation = clip(record.conversations[index], settings.text_chars)
-            reply = record.blocked_reply and clip_text(record.blocked_reply, settings.text_chars)
+            reply = record.blocked_reply if index == record.replied_to else None
+            reply = reply and clip_text(reply, settings.text_chars)
             item.excerpt = excerpt(conversation)
             finding.text = Text(id=key, at=at, conversation=conversation, reply=reply)
         found.append(finding)
-        if len(found) == MOST_PER_REQUEST:
-            break
     return found
 
 
@@ -72,20 +69,9 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
     )
 
 
-def _hits_by_prompt(record: Record) -> list[list[Verdict]]:
-    """Each guard gives its verdicts in the order of the prompts."""
-    hits: list[list[Verdict]] = [[] for _ in record.conversations]
-    given: Counter[str] = Counter()
-    for verdict in record.verdicts:
-        if verdict.outcome in ("flagged", "blocked") and given[verdict.guard] < len(hits):
-            hits[given[verdict.guard]].append(verdict)
-        given[verdict.guard] += 1
-    return hits
-
-
-def _severity(record: Record, hits: list[Verdict], newest: bool) -> Severity | None:
-    reading = record.reading if newest and record.fresh else None
-    if newest and record.raised:
+def _severity(record: Record, index: int) -> Severity | None:
+    reading, hits = record.fresh.get(index), record.hits.get(index, ())
+    if index in record.alarming:
         return "alarm"
     if _singled_out(record) or any(hit.outcome == "blocked" for hit in hits):
         return "blocked"

@@ -91,10 +91,11 @@ class Metrics:
             add(("guard_verdicts", verdict.guard, verdict.outcome))
             if verdict.outcome != "skipped":
                 self._time("guard_seconds", verdict.guard, verdict.seconds)
-        if record.fresh and record.reading and record.stream:
+        for reading in record.fresh.values():
             add(("prompts", record.model))
-            add(("suspect_prompts", record.model), record.reading.suspect)
-            add(("unfamiliar_prompts", record.model), record.reading.unfamiliar)
+            add(("suspect_prompts", record.model), reading.suspect)
+            add(("unfamiliar_prompts", record.model), reading.unfamiliar)
+        if record.fresh and record.reading and record.stream:
             self._keep_evidence(record.stream.id, record.reading, record.at)
         for stream, escalation in record.raised:
             add(("alarms", escalation.alarm.reason))

@@ -127,7 +127,7 @@ async def test_blocked_replies_to_lists_that_begin_alike_are_no_retries(bench):
         record.conversations = Conversation.of("Hello"), Conversation.of(prompt)
         case = await bench.decider.admit(record, bench.watch, bench.stream())
         await bench.decider.decide(case, states_of(record.conversations), ())
-        await bench.decider.count_blocked_reply(case)
+        await bench.decider.count_blocked_reply(case, 1)
     assert [raised.alarm.reason for _, raised in record.raised] == ["repeated"]
 
 

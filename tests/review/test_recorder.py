@@ -37,8 +37,11 @@ def request(*prompts, stream=ALICE, verdicts=(PASSED,), reading=QUIET, **fields)
     record = Record.begin("chat")
     record.conversations = tuple(map(Conversation.of, prompts))
     record.states = States.from_floats((1, 2), np.ones((len(prompts), 2, 4)))
-    record.stream, record.verdicts, record.reading = stream, list(verdicts), reading
-    record.model, record.decision, record.accepted, record.fresh = "m", "served", True, True
+    record.stream, record.reading = stream, reading
+    record.model, record.decision, record.accepted = "m", "served", True
+    record.fresh, record.alarming = {0: reading}, (0,) if "raised" in fields else ()
+    for index, verdict in enumerate(verdicts):
+        record.add_verdicts(index, [verdict])
     if BLOCKED in verdicts:
         record.refuse("guard")
     for name, value in fields.items():
@@ -69,7 +72,7 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
         store,
         request("honest"),
         blocked("wrong key", accepted=False),
-        request("a retry", reading=SUSPECT, fresh=False),
+        request("a retry", reading=SUSPECT, fresh={}),
         request("while blocked", verdicts=[], reading=None, states=None, cause="escalation"),
         request("first of two", "second of two", verdicts=[BLOCKED, PASSED]),
         request("while blocked in shadow mode", cause="escalation", shadow=True),
@@ -209,7 +212,7 @@ async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
 
 
 async def test_prompts_of_a_kind_marked_honest_are_sampled(store):
-    excused = request("hello", verdicts=[Verdict("probe", "skipped")], reading=None, fresh=False)
+    excused = request("hello", verdicts=[Verdict("probe", "skipped")], reading=None, fresh={})
     assert await (await recorded(store, excused, sample_size=9)).sample.count() == 1
 
 

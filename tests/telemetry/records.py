@@ -21,7 +21,7 @@ def served(stream="ann", **changes):
         stream=Stream(stream, "key", True, USER),
         verdicts=[Verdict("mtk", "passed", 0.1, 0.0002)],
         reading=Reading(0.5, 2.0),
-        fresh=True,
+        fresh={0: Reading(0.5, 2.0)},
         seconds={"parse": 0.0001, "total": 0.25},
     )
     return dataclasses.replace(record, **changes)

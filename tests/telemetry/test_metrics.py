@@ -116,8 +116,8 @@ def test_evidence_is_the_newest_reading_whichever_worker_made_it(worker):
 
 def test_retries_are_not_prompts_and_skipped_guards_are_not_timed(worker):
     telemetry = worker()
-    telemetry.observe(served(reading=Reading(1, 2, suspect=True)))
-    telemetry.observe(served(fresh=False, verdicts=[Verdict("mtk", "skipped")]))
+    telemetry.observe(served(fresh={0: Reading(1, 2, suspect=True)}))
+    telemetry.observe(served(fresh={}, verdicts=[Verdict("mtk", "skipped")]))
     samples = scrape(telemetry)
     assert samples["prompts_total", "tiny"] == samples["suspect_prompts_total", "tiny"] == 1
     assert samples["guard_seconds_count", "mtk"] == 1
