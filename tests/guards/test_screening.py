@@ -103,9 +103,9 @@ async def test_a_second_stage_reads_everything_when_the_probe_is_off():
         assert verdict.outcome == "blocked"
 
 
-def test_models_that_were_never_started_are_refused():
+def test_models_that_were_never_loaded_are_refused():
     settings = GuardSettings(classifier={})
-    with pytest.raises(RuntimeError, match="start"):
+    with pytest.raises(RuntimeError, match="load"):
         Screen(settings, {}, GuardModels(settings))
 
 
