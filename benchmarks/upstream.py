@@ -61,12 +61,17 @@ class Upstream:
         if not layers:
             headers = [(name.encode(), value.encode()) for name, value in own]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if layers:
-            await write(self._states_for(body, layers))
-            await write(_frame({"status": 200, "headers": own}))
+        # In the add-on's writes: vLLM sends a stream's head before the prefill, and a whole
+        # reply's after the generation.
+        states = self._states_for(body, layers) if layers else b""
+        head = _frame({"status": 200, "headers": own}) if layers else b""
         if not streamed:
-            await write(_whole_reply(chunks), more=False)
+            if layers:
+                await write(states)
+            await write(head + _whole_reply(chunks), more=False)
             return
+        if layers:
+            await write(states + head)
         await write(_event({"role": "assistant", "content": ""}))
         for _ in range(chunks):
             if pause:

@@ -55,7 +55,8 @@ class States:
 
     def finite(self) -> bool:
         bits = self.bits if self.chosen is None else self.bits[self.chosen]
-        return bool((bits & 0x7FFF).max(initial=0) < 0x7F80)
+        # The exponent is all ones from these values up, without and with the sign bit.
+        return bool(bits.view(np.int16).max(initial=0) < 0x7F80 and bits.max(initial=0) < 0xFF80)
 
 
 def unit(vectors: Floats) -> Floats:

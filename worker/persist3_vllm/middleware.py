@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import json
 import os
-from collections import deque
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
@@ -67,7 +66,7 @@ class _StatesFirst:
     def __init__(self, app: ASGIApp, exchanges: Exchanges, layers: list[int]) -> None:
         self._app, self._exchanges, self._layers = app, exchanges, layers
         # Held rather than blocked: a stream starts to generate only once its head has been sent.
-        self._held: deque[Message] = deque()
+        self._held: list[Message] = []
         self._released = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,21 +90,28 @@ class _StatesFirst:
     async def _release(self, states: bytes) -> None:
         headers = [(b"content-type", wire.MEDIA_TYPE)]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send(_more(states))
+        await self._flush(states)
         while self._held:
-            await self._pass_on(self._held.popleft())
+            await self._flush()
         self._released = True
 
     async def _from_vllm(self, message: Message) -> None:
-        if self._released:
-            await self._pass_on(message)
-        else:
-            self._held.append(message)
+        self._held.append(message)
+        if self._released and message["type"] != "http.response.start":  # its body follows at once
+            await self._flush()
 
-    async def _pass_on(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message = _more(wire.head_frame(message["status"], message.get("headers", [])))
-        await self._send(message)
+    async def _flush(self, first: bytes = b"") -> None:
+        """All that is held, in one write: each costs a system call, and wakes the proxy."""
+        held, self._held = self._held, []
+        pieces, more = [first], True
+        for message in held:
+            if message["type"] == "http.response.start":
+                pieces.append(wire.head_frame(message["status"], message.get("headers", [])))
+            else:
+                pieces.append(message.get("body", b""))
+                more = message.get("more_body", False)
+        body = b"".join(pieces)
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     def _without_states(self) -> Response:
         """vLLM ended before any prefill. Its errors pass on; a success must not."""
@@ -129,10 +135,6 @@ def _error_in_stream(body: bytes) -> Response | None:
                 code: Any = error.get("code")
                 return JSONResponse(event, code if code in range(400, 600) else 500)
     return None
-
-
-def _more(body: bytes) -> Message:
-    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 def _no_states() -> Response:
