@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 
 from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers
-from service.connection import LOST
+from service.connection import ARRIVED, LOST
 from service.dialects.json_body import MAX_VALUES
 from service.errors import BadRequestError
 from service.identity import single_header
@@ -18,6 +19,7 @@ JSON = (b"content-type", b"application/json")
 # Parsed, a JSON value takes about this much memory, however short it is.
 _VALUE_BYTES = 64
 _WEIGHED_FROM = 2**13  # bytes
+_NO_DEADLINE = nullcontext()  # most bodies come with their head, and a timer is not free
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
@@ -38,13 +40,14 @@ async def read_body(
     receive: Receive,
     settings: Settings,
     hold: Callable[[int], None] = lambda size: None,
+    arrived: bool = False,
 ) -> bytes:
     if single_header(headers, b"content-encoding").lower() not in (b"", b"identity"):
         raise BadRequestError("A compressed body is not supported.", "unsupported_encoding", 415)
     declared, most = int(single_header(headers, b"content-length") or 0), settings.limits.body_bytes
     chunks, size = [], 0
     try:
-        async with asyncio.timeout(settings.deadlines.client):
+        async with _NO_DEADLINE if arrived else asyncio.timeout(settings.deadlines.client):
             while max(declared, size) <= most:
                 message = await receive()
                 if message["type"] == "http.disconnect":
@@ -71,6 +74,7 @@ class Client:
         self._record = record
         self._settings = settings
         self._lost: asyncio.Future[None] = scope[LOST]
+        self._arrived = ARRIVED in scope
         self._on_leaving: Callable[[], object] | None = None
 
     async def read(self, budget: Budget) -> bytes:
@@ -84,7 +88,7 @@ class Client:
             if budget.bytes > limits.buffered_bytes and fair_share < self.held < budget.bytes:
                 raise overloaded()
 
-        raw = await read_body(self.headers, self._receive, self._settings, hold)
+        raw = await read_body(self.headers, self._receive, self._settings, hold, self._arrived)
         if len(raw) > _WEIGHED_FROM:
             values = await offload(len(raw), lambda: sum([raw.count(mark) for mark in b"{[,"]))
             hold(_VALUE_BYTES * min(values, MAX_VALUES))

@@ -8,6 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 HEAD_BYTES = 2**16
 LOST = "persist3.lost"  # in a request's scope: a future that is done once its connection is gone
+ARRIVED = "persist3.arrived"  # there too, once its whole body is here
 _BAD_HEAD = f"The request is not valid HTTP, or its headers are over {HEAD_BYTES} bytes."
 
 
@@ -112,6 +113,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
+        self.scope[ARRIVED] = True  # type: ignore[literal-required]
         self.flow.resume_reading()  # a large body pauses it, and we would miss the client's leaving
 
     def _should_upgrade(self) -> bool:

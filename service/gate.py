@@ -3,14 +3,14 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from service.backends.base import Headers, Reply
-from service.backends.vllm_api import states_deadline
+from service.backends.vllm_api import states_within
 from service.decision import Case
 from service.dialects import with_model
 from service.dialects.base import Call
@@ -22,6 +22,8 @@ from service.reply_relay import CheckedReply
 from service.runtime import Runtime
 from service.served import ServedModel
 from service.store.base import Escalation
+
+T = TypeVar("T")
 
 
 class Gate:
@@ -49,8 +51,9 @@ class Gate:
             return await self._route(call)
 
         self._start_reading(case, call)
-        with self._asking(served):
-            exchange = await served.backend.open(call, self._headers, case.watch.layers, record.id)
+        served.require_match()  # only now, so that failing open serves no blocked stream
+        opening = served.backend.open(call, self._headers, case.watch.layers, record.id)
+        exchange = await self._wait_for(served, opening)
         self.reply = exchange.reply
         if exchange.states is None:  # the upstream's own error goes to the caller unchanged
             record.decision = "rejected"
@@ -93,9 +96,10 @@ class Gate:
         if self._record.decision != "refused":
             self._start_reading(case, call)
             try:
-                with self._asking(served):
-                    async with states_deadline(self._settings.deadlines.states):
-                        states = await served.backend.peek(call, case.watch.layers)
+                served.require_match()
+                peeking = served.backend.peek(call, case.watch.layers)
+                deadline = self._settings.deadlines.states
+                states = await self._wait_for(served, states_within(deadline, peeking))
                 await self._decide(served, case, states)
             except UnavailableError as error:
                 if not self.tolerates(error):
@@ -168,12 +172,10 @@ class Gate:
             # A task, because asyncio logs a bare `gather` that is cancelled as an error.
             self._reading = asyncio.create_task(_read(case.watch.screen.text, call.conversations))
 
-    @contextmanager
-    def _asking(self, served: ServedModel) -> Iterator[None]:
-        served.require_match()  # only after admission, so failing open serves no blocked stream
+    async def _wait_for(self, served: ServedModel, states: Awaitable[T]) -> T:
         started = time.perf_counter()
         try:
-            yield
+            return await states
         except UnavailableError:
             served.doubt()
             raise

@@ -92,16 +92,18 @@ class PoolingBackend:
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
     ) -> Exchange:
+        async def exchange() -> Exchange:
+            # Under the caller's own credential, so a rendering proves that it was accepted.
+            status, rendered = await self._render(path, call.raw, headers)
+            if status != 200 and (await reply.head())[0] >= 400:
+                return Exchange(None, reply)
+            states = await self._pool(call.model, status, rendered, len(call.conversations))
+            return Exchange(states, reply)
+
         path = call.dialect.path
         reply = _StartedReply(asyncio.create_task(self._generator.send(path, call.raw, headers)))
         try:
-            async with vllm_api.states_deadline(self._deadline):
-                # Under the caller's own credential, so a rendering proves that it was accepted.
-                status, rendered = await self._render(path, call.raw, headers)
-                if status != 200 and (await reply.head())[0] >= 400:
-                    return Exchange(None, reply)
-                states = await self._pool(call.model, status, rendered, len(call.conversations))
-                return Exchange(states, reply)
+            return await vllm_api.states_within(self._deadline, exchange())
         except BaseException:
             reply.close()
             raise

@@ -108,9 +108,8 @@ class VllmBackend:
     async def open(
         self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
     ) -> Exchange:
-        async with vllm_api.states_deadline(self._deadline):
-            prompts = len(call.conversations)
-            return await self._ask(call.dialect.path, call.raw, headers, layers, prompts)
+        asking = self._ask(call.dialect.path, call.raw, headers, layers, len(call.conversations))
+        return await vllm_api.states_within(self._deadline, asking)
 
     async def close(self) -> None:
         await self._server.close()

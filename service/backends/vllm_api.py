@@ -1,9 +1,8 @@
 """What both vLLM back ends need of vLLM's own API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from service.dialects import CHAT, COMPLETIONS, prompt
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.settings import Settings
 from service.upstream import Upstream
+
+T = TypeVar("T")
 
 READS_AT_ONCE = 16
 _KEY_REFUSED = "The server at {} refuses our key. Set PERSIST3_UPSTREAM_KEY to its API key."
@@ -84,11 +85,10 @@ async def read_each(
     return States(rows[0].layers, np.concatenate([row.bits for row in rows]))
 
 
-@asynccontextmanager
-async def states_deadline(seconds: float) -> AsyncIterator[None]:
+async def states_within(seconds: float, waiting: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(seconds):
-            yield
+            return await waiting
     except TimeoutError:
         raise UnavailableError("states", f"No hidden states came in {seconds:g} s.") from None
 
