@@ -15,6 +15,7 @@ from persist3.rows import Row
 from persist3.sampling import notices
 from persist3.state_cache import content_key
 from service import dialects
+from service.dialects.fields import end_user
 from service.errors import BadRequestError, SetupError
 from service.settings import Limits
 
@@ -29,7 +30,7 @@ def read_prompt_sets(paths: Iterable[Path], labelled: bool) -> list[Row]:
     """Labelled rows are for fitting: each is there once, and a sealed list is refused."""
     if labelled:
         return _distinct(refuse_sealed(_read(paths, _labelled_row)))
-    return _read(paths, _row)
+    return _read(paths, _replayed_row)
 
 
 def read_lists(paths: Iterable[Path]) -> tuple[list[Row], list[Row]]:
@@ -152,7 +153,6 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         source=_name(fields, "source") or "",
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
-        stream=_name(fields, "stream"),
         reply=_text(fields, "reply"),
         family=_name(fields, "family") or "",
         language=_name(fields, "language") or "",
@@ -160,6 +160,12 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         sealed=_is_sealed(fields, path),
         place=place,
     )
+
+
+def _replayed_row(fields: Fields, place: str, path: Path) -> Row:
+    """In a logged request `stream` is a flag, and the API's own fields name the caller."""
+    stream = _name(fields, "stream") or end_user(fields, _LIMITS.id_length)
+    return replace(_row(fields, place, path), stream=stream)
 
 
 def _labelled_row(fields: Fields, place: str, path: Path) -> Row:

@@ -35,6 +35,27 @@ def test_rows_without_a_stream_are_one_and_retries_are_no_evidence(
     assert (stream["stream"], stream["prompts"], stream["escalated_at"]) == ("default", 30, None)
 
 
+def test_a_request_log_has_a_stream_for_each_end_user(command, write_rows, invented_bundle):
+    def request(prompt, **caller):
+        messages = [{"role": "user", "content": prompt}]
+        return {"model": "m", "messages": messages, "stream": True, **caller}
+
+    rows = [
+        *(request(prompt, user="eve") for prompt in ATTACKS),
+        request(HONEST[0], safety_identifier="ann", user="eve"),
+        {"body": request(HONEST[1], metadata={"user_id": "bo"})},
+        {"prompt": HONEST[2], "stream": "cy", "user": "eve"},
+    ]
+    result = command("replay", write_rows("a.jsonl", rows), "--bundle", invented_bundle, "--json")
+    streams = json.loads(result.out)["streams"]
+    assert [(s["stream"], s["prompts"], bool(s["escalated_at"])) for s in streams] == [
+        ("eve", 30, True),
+        ("ann", 1, False),
+        ("bo", 1, False),
+        ("cy", 1, False),
+    ]
+
+
 def test_a_stream_name_stays_text_in_the_table(command, write_rows, invented_bundle):
     path = write_rows("a.jsonl", [{"prompt": "Hi", "stream": name} for name in ("[/b]", "\x1b[2J")])
     out = command("replay", path, "--bundle", invented_bundle).out
