@@ -13,7 +13,7 @@ import orjson
 
 from service.errors import SetupError
 from service.files import write_atomically
-from service.review.operator_token import operator_token
+from service.review.operator_token import PORT_HEADER, operator_token
 from service.review.visible import visible
 from service.settings import Settings
 from service.store import FILE_NAME, open_store
@@ -52,10 +52,7 @@ class Client:
 
     def call(self, method: str, *path: str, **options: Any) -> Any:
         with self._open(method, *path, **options) as response:
-            try:
-                return orjson.loads(response.read())
-            except orjson.JSONDecodeError:
-                raise SetupError(f"{self._url} sent no JSON. Is it the operator port?") from None
+            return orjson.loads(response.read())
 
     def rows(self, *path: str, limit: int, **params: Any) -> Iterator[Any]:
         """A list's rows, through as many pages as it takes."""
@@ -87,7 +84,7 @@ class Client:
             with httpx.stream(
                 method, url, headers=self._headers, timeout=120, trust_env=not self._own, **options
             ) as response:
-                if not response.is_success:
+                if not (response.is_success and PORT_HEADER in response.headers):
                     raise SetupError(self._explain(response))
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -97,16 +94,16 @@ class Client:
             ) from None
 
     def _explain(self, response: httpx.Response) -> str:
+        if PORT_HEADER not in response.headers:
+            return f"{self._url} answered {response.status_code}. Is it the operator port?"
         if response.status_code == 401:
             return (
                 f"{self._url} has another token. Give that server's --data-dir, --redis or "
                 "--config, or set PERSIST3_ADMIN_TOKEN."
             )
         with suppress(ValueError, KeyError, TypeError):
-            error = orjson.loads(response.read())["error"]
-            if "type" not in error:  # the model API's errors have one, and the operator's do not
-                return visible(error["message"])
-        return f"{self._url} answered {response.status_code}. Is it the operator port?"
+            return visible(orjson.loads(response.read())["error"]["message"])
+        return f"{self._url} answered {response.status_code}. See its log."
 
 
 def _user() -> str:

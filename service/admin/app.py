@@ -14,6 +14,7 @@ from service.admin.access import is_cross_site
 from service.admin.office import Office, office_of
 from service.admin.pages import error_page
 from service.errors import BadRequestError, SetupError, UnavailableError
+from service.review.operator_token import PORT_HEADER
 from service.runtime import Runtime
 from service.telemetry import CONTENT_TYPE, ESCALATED_STREAMS, Status
 
@@ -29,6 +30,7 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
+    (PORT_HEADER.encode(), b"1"),
 ]
 _EXPECTED = (
     BadRequestError,

@@ -1,7 +1,9 @@
-"""The operator's token."""
+"""The operator's token, and the header by which commands know the port that takes it."""
 
 from service.settings import Settings
 from service.store import Store
+
+PORT_HEADER = "x-persist3-operator"
 
 
 async def operator_token(settings: Settings, store: Store) -> str:

@@ -19,9 +19,10 @@ def test_an_id_cannot_name_another_route(command, model_server, stream):
     assert "is not an id" in result.err
 
 
-def test_a_web_page_is_not_the_operator_port(command, tmp_path):
+@pytest.mark.parametrize("answer", ["<html>", '{"status": "ok"}'])
+def test_another_server_is_not_taken_for_the_operator_port(command, tmp_path, answer):
     (tmp_path / "admin").mkdir()
-    (tmp_path / "admin" / "streams").write_text("<html>")
+    (tmp_path / "admin" / "streams").write_text(answer)
     pages = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), pages) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
