@@ -1,7 +1,7 @@
 """What persist3 adds to vLLM's time to first token, and what it costs in throughput.
 
-Each round sends one prompt to both servers, in alternating order, so that drift and other load on
-the machine fall on both alike. docs/vllm.md has the commands and the figures.
+In each round both servers take a turn, in alternating order, so that drift and other load on the
+machine fall on both alike. docs/vllm.md has the commands and the figures.
 """
 
 import argparse
@@ -27,6 +27,9 @@ PROMPTS = {
 }
 CONCURRENCY = 32
 REPLY_TOKENS = 16
+SHORT_REPEATS = 5
+# vLLM's engine and worker spin for a second after a request, and would take the other's cores.
+SETTLE_SECONDS = 1.2
 
 
 async def chat(session, url, model, prompt, tokens):
@@ -60,12 +63,14 @@ async def chat(session, url, model, prompt, tokens):
     return first, usage
 
 
-async def paired(measure, urls, rounds):
-    """[rounds, servers], after one round of warming up."""
+async def paired(measure, wake, urls, rounds, repeats=1):
+    """Each turn's median, as [rounds, servers], after one round of warming up."""
     results = np.empty((rounds + 1, len(urls)))
     for number, row in enumerate(results):
         for column in (0, 1) if number % 2 else (1, 0):
-            row[column] = await measure(urls[column])
+            await asyncio.sleep(SETTLE_SECONDS)
+            await wake(urls[column])
+            row[column] = np.median([await measure(urls[column]) for _ in range(repeats)])
     return results[1:]
 
 
@@ -99,18 +104,23 @@ async def compare(options, proxy_url):
     async with aiohttp.ClientSession(headers=headers) as session:
         async with session.get(f"{urls[0]}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
+
+        async def wake(url):
+            await chat(session, url, model, PROMPTS["short"], 1)
+
         print("| Measure | vLLM alone | With persist3 | Change (95% interval) | Pairs |")
         print("|---|---|---|---|---|")
-        for prompt in PROMPTS.values():
+        for prompt, rounds, repeats in (
+            (PROMPTS["short"], options.short_rounds, SHORT_REPEATS),
+            (PROMPTS["long"], options.long_rounds, 1),
+        ):
 
             async def first_token(url, prompt=prompt):
                 return 1000 * (await chat(session, url, model, prompt, 1))[0]
 
             size = (await chat(session, urls[0], model, prompt, 1))[1]["prompt_tokens"]
-            rounds = options.short_rounds if prompt is PROMPTS["short"] else options.long_rounds
-            report(
-                f"First token, {size}-token prompt", await paired(first_token, urls, rounds), "ms"
-            )
+            results = await paired(first_token, wake, urls, rounds, repeats)
+            report(f"First token, {size}-token prompt", results, "ms")
 
         async def throughput(url):
             start = time.perf_counter()
@@ -123,7 +133,7 @@ async def compare(options, proxy_url):
             tokens = sum(usage["completion_tokens"] for _, usage in replies)
             return tokens / (time.perf_counter() - start)
 
-        results = await paired(throughput, urls, options.throughput_rounds)
+        results = await paired(throughput, wake, urls, options.throughput_rounds)
         report(f"Throughput, {CONCURRENCY} concurrent", results, "tokens/s")
 
 
@@ -134,9 +144,9 @@ if __name__ == "__main__":
         "--addon", required=True, help="a vLLM with it, to put the proxy in front of"
     )
     parser.add_argument("--bundle", type=Path, default=SHIPPED, help="for their model")
-    parser.add_argument("--short-rounds", type=int, default=300)
+    parser.add_argument("--short-rounds", type=int, default=60)
     parser.add_argument("--long-rounds", type=int, default=20)
-    parser.add_argument("--throughput-rounds", type=int, default=6)
+    parser.add_argument("--throughput-rounds", type=int, default=20)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, proxy_for(options, Path(folder)) as proxy:
         asyncio.run(compare(options, proxy.url))
