@@ -153,6 +153,7 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         source=_name(fields, "source") or "",
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
+        stream=_name(fields, "stream"),
         reply=_text(fields, "reply"),
         family=_name(fields, "family") or "",
         language=_name(fields, "language") or "",
@@ -164,8 +165,8 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
 
 def _replayed_row(fields: Fields, place: str, path: Path) -> Row:
     """In a logged request `stream` is a flag, and the API's own fields name the caller."""
-    stream = _name(fields, "stream") or end_user(fields, _LIMITS.id_length)
-    return replace(_row(fields, place, path), stream=stream)
+    row = _row(fields, place, path)
+    return row if row.stream else replace(row, stream=end_user(fields, _LIMITS.id_length))
 
 
 def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
