@@ -73,6 +73,8 @@ services:
       VLLM_API_KEY: ${API_KEY:?run deploy/init-env.sh}
       PERSIST3_WORKER_SECRET: ${WORKER_SECRET:?run deploy/init-env.sh}
       HF_TOKEN:
+      XDG_CACHE_HOME: /cache # weights and compiled graphs
+      FLASHINFER_WORKSPACE_BASE: /cache
     healthcheck:
       test:
         - CMD
@@ -82,7 +84,7 @@ services:
       interval: 10s
       start_period: 1h # a first start downloads the model
     shm_size: 8gb
-    volumes: [weights:/root/.cache]
+    volumes: [weights:/cache]
     networks: [model]
     deploy:
       resources:
