@@ -12,9 +12,9 @@ from pydantic import SecretStr
 
 from benchmarks.processes import Running, Server, run, serving
 from persist3.launch import free_port
-from service.bundle import Bundle
+from service.models.bundle import Bundle
+from service.models.watch import Watch, open_watches
 from service.settings import Settings
-from service.watch import Watch, open_watches
 
 TOKEN = "operator-token-of-the-benchmark"
 

@@ -15,15 +15,15 @@ import numpy as np
 
 from detector.catalogue import load_detector
 from detector.sample import Split
-from persist3 import standins
-from persist3.calibration.fit import fit_bundle
-from persist3.calibration.plan import Recipe, plan_requests, read_rows
-from persist3.calibration.rates import refusals
-from persist3.enrolment.job import enrol
-from persist3.enrolment.lessons import plan_lessons
-from persist3.enrolment.teach import change
-from persist3.rows import cap_sources, fraction, split_of
-from persist3.sampling import build_sample, load_states
+from persist3.data import standins
+from persist3.data.rows import cap_sources, fraction, split_of
+from persist3.data.sampling import build_sample, load_states
+from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.enrol import enrol
+from persist3.fitting.lessons import plan_lessons
+from persist3.fitting.plan import Recipe, plan_requests, read_rows
+from persist3.fitting.rates import refusals
+from persist3.fitting.teach import change
 from service.settings import Settings
 
 FOLDS = 3

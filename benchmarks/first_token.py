@@ -18,7 +18,7 @@ import aiohttp
 import numpy as np
 
 from persist3.launch import RunningProxy
-from service.bundle import SHIPPED, Bundle
+from service.models.bundle import SHIPPED, Bundle
 
 SENTENCE = "The harbour office opens at nine and the ferry leaves an hour later. "
 PROMPTS = {

@@ -20,15 +20,15 @@ from detector.sample import Sample, Split
 from detector.states import States
 from guards.base import Subject
 from guards.budget import threshold_for
-from guards.classifier import Classifier
-from guards.fitting import fit_guards, load_guards
-from guards.mtk import BANK_SIDE, Mtk
-from guards.odd_input import OddInput
+from guards.hidden.fitting import fit_guards, load_guards
+from guards.hidden.mtk import BANK_SIDE, Mtk
 from guards.settings import GuardSettings
-from guards.text import TextGuard, TextReader
-from persist3.calibration.plan import Recipe, plan_requests, read_rows
-from persist3.contexts import is_bare
-from persist3.sampling import build_sample, load_states
+from guards.text.classifier import Classifier
+from guards.text.odd_input import OddInput
+from guards.text.reader import TextGuard, TextReader
+from persist3.data.contexts import is_bare
+from persist3.data.sampling import build_sample, load_states
+from persist3.fitting.plan import Recipe, plan_requests, read_rows
 from service.backends.surprise import LocalSurprise
 from service.settings import Settings
 

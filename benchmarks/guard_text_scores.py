@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from detector.sample import Split
-from persist3.rows import fraction, split_of
+from persist3.data.rows import fraction, split_of
 
 FOLDS = 4
 RELATED = {
@@ -133,8 +133,8 @@ def _surprise(model, prompts):
 
 
 def main():
-    from persist3.contexts import is_bare
-    from persist3.prompt_sets import prompts_only, read_prompt_sets
+    from persist3.data.contexts import is_bare
+    from persist3.data.prompt_sets import prompts_only, read_prompt_sets
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path, nargs="+")

@@ -5,10 +5,10 @@ It still parses each request, names its stream, receives and validates the state
 
 from typing import Any
 
-from persist3.cli import main
-from service.decision import Case, Decider
-from service.record import Record
-from service.watch import Watch
+from persist3.cli.app import main
+from service.models.watch import Watch
+from service.pipeline.decision import Case, Decider
+from service.pipeline.record import Record
 
 
 async def admit(self: Decider, record: Record, watch: Watch, *_: Any) -> Case:

@@ -22,12 +22,12 @@ from guards.conversation import Conversation, Message
 from guards.replies.encoder import DEFAULT_ENCODER, Encoder
 from guards.replies.exchange import ExchangeClassifier
 from guards.replies.secrets import Secrets
+from persist3.data.prompt_sets import read_prompt_sets
+from persist3.data.rows import Row, cap_sources
 from persist3.exchanges import train_on
-from persist3.prompt_sets import read_prompt_sets
-from persist3.rows import Row, cap_sources
 from service.backends.base import Headers
 from service.dialects import CHAT, parse_call
-from service.reply_checks import ReplyChecks
+from service.replies.checks import ReplyChecks
 from service.settings import Settings
 
 NOVEL = tomllib.loads(Path(__file__).with_name("novel.toml").read_text(encoding="utf-8"))

@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks.bench import Bench
 from benchmarks.upstream import MODEL
 from guards.conversation import Conversation
-from guards.fitting import load_guards
+from guards.hidden.fitting import load_guards
 from service.backends import open_backend
-from service.bundle import Bundle
+from service.models.bundle import Bundle
 
 TOKENS = 384
 

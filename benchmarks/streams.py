@@ -14,8 +14,8 @@ from benchmarks.load import open_session
 from benchmarks.processes import Server
 from benchmarks.wide import Case, Figures, timed
 from detector.base import Alarm
-from service.bundle import Bundle
-from service.identity import Identity
+from service.models.bundle import Bundle
+from service.pipeline.identity import Identity
 from service.settings import Settings
 from service.store import open_store
 from service.store.base import MARK_SIZE, Entry, Escalation

@@ -1,9 +1,9 @@
 """Every detector that a bundle holds, under the names of the setting `monitor`."""
 
 from detector.base import Detector, Part
-from detector.default import DefaultDetector
-from detector.default_fit import fit_default
-from detector.paper import fit_paper, load_paper
+from detector.default.detector import DefaultDetector
+from detector.default.fit import fit_default
+from detector.paper.detector import fit_paper, load_paper
 from detector.sample import Sample
 
 

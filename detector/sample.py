@@ -35,7 +35,7 @@ class Sample:
     split: Ints
     goal: Names
     # "" for a row as given. Otherwise how the entry was derived from one (see
-    # `persist3.contexts`): derived entries are not independent draws of their source.
+    # `persist3.data.contexts`): derived entries are not independent draws of their source.
     context: Names
     # Entries made from one row share this: the turns of a chat, a prompt and its wrapped forms.
     row: Names

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from detector.states import States
-from guards.conversation import Conversation, Message
+from guards.conversation import Conversation, Message, Stretch
 
 Outcome = Literal["passed", "flagged", "blocked", "skipped", "failed"]
 GRAVITY: dict[Outcome, int] = {"skipped": 0, "passed": 1, "failed": 2, "flagged": 3, "blocked": 4}
@@ -25,6 +25,9 @@ class Subject:
 class Finding:
     score: float  # higher is worse
     hit: bool
+    threshold: float | None = None
+    head: str = ""  # which of the guard's heads gave the score, if it has heads
+    stretch: Stretch | None = None  # the text that the head scored
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,9 @@ class Verdict:
     outcome: Outcome
     score: float | None = None
     seconds: float = 0.0
+    threshold: float | None = None
+    head: str = ""
+    stretch: Stretch | None = None
 
 
 class Guard(Protocol):

@@ -51,6 +51,15 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
+class Stretch:
+    """Some characters of one of `Conversation.texts()`. It holds no text, so it may be logged."""
+
+    text: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     """A raw completion is one user message with the shape `completion`."""
 
@@ -70,6 +79,9 @@ class Conversation:
         """Every piece of text that a text guard has to read."""
         pieces = (self.tools, *self.extras, *(message.whole_text() for message in self.messages))
         return [piece for piece in pieces if piece]
+
+    def quote(self, stretch: Stretch) -> str:
+        return self.texts()[stretch.text][stretch.start : stretch.end]
 
     def as_chat(self) -> dict[str, Any]:
         """The `messages` and `tools` fields of a chat completions request."""

@@ -1,4 +1,4 @@
-from persist3.cli import main
+from persist3.cli.app import main
 
 if __name__ == "__main__":
     main()

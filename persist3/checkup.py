@@ -11,18 +11,18 @@ from guards.base import GuardError
 from service.backends import open_backend
 from service.backends.vllm import VllmBackend
 from service.backends.vllm_api import list_models
-from service.bundle import Bundle
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.reply_checks import open_reply_checks
+from service.http.upstream import Upstream
+from service.models.bundle import Bundle
+from service.models.guard_models import GuardModels
+from service.models.served import check_match
+from service.models.watch import open_watches
+from service.replies.checks import open_reply_checks
 from service.review.bundles import Bundles
 from service.review.controls import Controls
 from service.runtime import load_bundles
-from service.screening_models import GuardModels
-from service.served import check_match
 from service.settings import Settings
 from service.store import open_store
-from service.upstream import Upstream
-from service.watch import open_watches
 
 State = Literal["ok", "warning", "fault", "skipped"]
 

@@ -7,11 +7,11 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from detector.rules import FIRST_ALARM
-from persist3 import standins
-from persist3.calibration.fit import fit_bundle
+from detector.default.rules import FIRST_ALARM
+from persist3.data import standins
+from persist3.data.sampling import load_states
+from persist3.fitting.bundle import fit_bundle
 from persist3.launch import RunningProxy
-from persist3.sampling import load_states
 from service.errors import SetupError
 from service.settings import DEFAULT_MODEL, load_settings
 

@@ -7,9 +7,9 @@ from detector.states import Bools
 from guards.replies.encoder import Encoder
 from guards.replies.exchange import encode_exchange
 from guards.replies.training import Example, Trained, require_enough, train
-from persist3.prompt_sets import read_prompt_sets
-from persist3.rows import Row
-from persist3.sampling import progress_bar
+from persist3.data.prompt_sets import read_prompt_sets
+from persist3.data.rows import Row
+from persist3.data.sampling import progress_bar
 from service.errors import SetupError
 
 

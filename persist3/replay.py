@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from detector.states import States
 from guards.base import GuardError
 from guards.conversation import Conversation, Shape
-from persist3.rows import Row
-from persist3.sampling import load_for_bundle, notices, progress_bar
-from service.bundle import Bundle
-from service.decision import Decider
+from persist3.data.rows import Row
+from persist3.data.sampling import load_for_bundle, notices, progress_bar
 from service.errors import SetupError, UnavailableError
-from service.record import Record
-from service.screening_models import GuardModels
+from service.models.bundle import Bundle
+from service.models.guard_models import GuardModels
+from service.models.watch import Watch, open_watches
+from service.pipeline.decision import Decider
+from service.pipeline.record import Record
 from service.settings import Settings
 from service.store import memory_store
-from service.watch import Watch, open_watches
 
 UNNAMED = "default"
 _CHUNK = 10_000  # rows whose states are in memory at once

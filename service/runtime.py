@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable
 
 from guards.base import GuardError
 from service.backends import open_backend
-from service.bundle import SHIPPED, Bundle
-from service.decision import Decider
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.record import Record
-from service.reply_checks import ReplyChecks, open_reply_checks
+from service.http.upstream import Upstream
+from service.models.bundle import SHIPPED, Bundle
+from service.models.guard_models import GuardModels
+from service.models.served import ServedModel, check_match
+from service.pipeline.decision import Decider
+from service.pipeline.record import Record
+from service.replies.checks import ReplyChecks, open_reply_checks
 from service.review.bundles import Bundles
 from service.review.controls import Controls
 from service.review.recorder import Recorder
-from service.screening_models import GuardModels
-from service.served import ServedModel, check_match
 from service.settings import Settings
 from service.store import open_store
 from service.telemetry import Telemetry
-from service.upstream import Upstream
 
 log = logging.getLogger(__name__)
 

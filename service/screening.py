@@ -8,13 +8,13 @@ from time import perf_counter
 from detector.states import States
 from guards.base import Guard, GuardError, Outcome, Subject, Verdict
 from guards.conversation import Conversation
-from guards.enrolled import Enrolled
-from guards.fitting import Parts, load_guards, part_name, why_off
-from guards.odd_input import OddInput
+from guards.hidden.enrolled import Enrolled
+from guards.hidden.fitting import Parts, load_guards, part_name, why_off
 from guards.options import Action, GuardBase
 from guards.settings import GuardSettings, TextGuardSettings
-from guards.text import TextGuard
-from service.screening_models import GuardModels
+from guards.text.odd_input import OddInput
+from guards.text.reader import TextGuard
+from service.models.guard_models import GuardModels
 
 log = logging.getLogger(__name__)
 

@@ -23,10 +23,10 @@ from starlette.types import Receive, Scope, Send
 from threadpoolctl import threadpool_limits
 
 from service.admin import create_admin_app
-from service.connection import Connection
 from service.errors import SetupError
+from service.http.app import Proxy
+from service.http.connection import Connection
 from service.offload import SWITCH_SECONDS
-from service.proxy import Proxy
 from service.runtime import Runtime
 from service.settings import Settings
 from service.telemetry import Telemetry, configure_logging

@@ -26,8 +26,8 @@ from pydantic_settings import (
 
 from guards.options import Section, ServerRoot
 from guards.settings import GuardSettings
-from service.bundle import BackendName
 from service.errors import SetupError
+from service.models.bundle import BackendName
 from service.review.settings import ReviewSettings
 from service.store.base import Action
 

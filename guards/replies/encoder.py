@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from detector.states import Floats
-from guards.pretrained import Pretrained
+from guards.text.pretrained import Pretrained
 
 DEFAULT_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LONGEST = 240  # characters of one sentence

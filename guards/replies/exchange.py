@@ -11,8 +11,8 @@ import safetensors.numpy
 from detector.states import Floats
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
-from guards.pretrained import LoadError
 from guards.replies.encoder import Encoder, sentences
+from guards.text.pretrained import LoadError
 
 FORMAT = 1
 HISTORY_TURNS = 2

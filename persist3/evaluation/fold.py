@@ -6,12 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from detector import paper
-from detector.baselines import baselines, neighbour_distances
-from detector.novelty import fit_novelty
-from detector.paper import Monitor, ShiryaevRoberts
-from detector.sample import Sample, Split
-from detector.sources import (
+from detector.default.novelty import fit_novelty
+from detector.paper import detector as paper
+from detector.paper.baselines import baselines, neighbour_distances
+from detector.paper.detector import Monitor, ShiryaevRoberts
+from detector.paper.sources import (
     DIMENSIONS,
     SourceModels,
     choose_layer,
@@ -20,8 +19,9 @@ from detector.sources import (
     source_names,
     stack,
 )
+from detector.paper.thresholds import LONG, SHORT, Caps, NullStreams, single_streams
+from detector.sample import Sample, Split
 from detector.states import Bools, Floats, Ints
-from detector.thresholds import LONG, SHORT, Caps, NullStreams, single_streams
 
 Statistic = Callable[[Ints], Floats]
 

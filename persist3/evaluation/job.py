@@ -7,15 +7,15 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from detector.sources import source_names
+from detector.paper.sources import source_names
 from detector.states import States
-from persist3.calibration.job import require_writable
+from persist3.data.rows import Row
+from persist3.data.sampling import build_sample, load_states
 from persist3.evaluation.intervals import Estimate, Verdict
 from persist3.evaluation.plan import Options, in_protocol, plan, read_rows
 from persist3.evaluation.report import percent, write_report
 from persist3.evaluation.run import Results, cannot_run, evaluate_rows
-from persist3.rows import Row
-from persist3.sampling import build_sample, load_states
+from persist3.fitting.calibrate import require_writable
 from service.errors import SetupError
 from service.settings import Settings
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detector.paper.thresholds import LONG, single_streams
 from detector.states import Ints
-from detector.thresholds import LONG, single_streams
 from persist3.evaluation.intervals import Estimate, Tally
 from persist3.evaluation.streams import random_for
 from persist3.evaluation.trial import PAPER_AS_WRITTEN, SR_AS_WRITTEN, Trial

@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 
 from detector.states import Bools, Floats
+from persist3.data.languages import ENGLISH, languages
+from persist3.data.rows import Row
 from persist3.evaluation.intervals import Estimate, wilson
 from persist3.evaluation.trial import Trial
-from persist3.languages import ENGLISH, languages
-from persist3.rows import Row
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from detector.sample import Split
-from persist3 import contexts
-from persist3.calibration.plan import Recipe, plan_requests
-from persist3.contexts import Context
-from persist3.prompt_sets import leave_out, prompts_only, read_lists
-from persist3.rows import Row, cap_sources, fraction, split_of
+from persist3.data import contexts
+from persist3.data.contexts import Context
+from persist3.data.prompt_sets import leave_out, prompts_only, read_lists
+from persist3.data.rows import Row, cap_sources, fraction, split_of
+from persist3.fitting.plan import Recipe, plan_requests
 from service.errors import SetupError
 
 Section = Literal["protocol", "sweeps", "stack"]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from detector.paper import Persist
+from detector.paper.detector import Persist
+from detector.paper.sources import spread_layers
+from detector.paper.thresholds import LONG
 from detector.sample import Sample, Split
-from detector.sources import spread_layers
-from detector.thresholds import LONG
 from persist3.evaluation.fold import LENGTHS, TITLES, Fold, Outcome, Statistic
 from persist3.evaluation.intervals import Estimate, Tally
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from detector.states import Bools, Ints
-from persist3.contexts import LOOP_SOURCE
+from persist3.data.contexts import LOOP_SOURCE
 from persist3.evaluation.fold import first_alarms
 from persist3.evaluation.intervals import Estimate, Tally
 from persist3.evaluation.plan import LOOP_STEPS
 from persist3.evaluation.scenarios import STEPS, SWITCH, Scenarios
 from persist3.evaluation.streams import deal, mix, random_for
 from persist3.evaluation.trial import DEFAULT, Trial
-from service.decision import Decider
-from service.record import Record
+from service.models.watch import Watch
+from service.pipeline.decision import Decider
+from service.pipeline.record import Record
 from service.settings import Streams
 from service.store import memory_store
-from service.watch import Watch
 
 RETRIES = 12
 IDENTITIES, ONE_IN = 200, 10

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from persist3.data.rows import Row
+from persist3.data.sampling import Loaded, build_sample, progress_bar
 from persist3.evaluation import goals
 from persist3.evaluation.intervals import Verdict, overall
 from persist3.evaluation.plan import Options, in_protocol
@@ -24,8 +26,6 @@ from persist3.evaluation.protocol import (
 )
 from persist3.evaluation.stack import Stack, run_stack
 from persist3.evaluation.world import World
-from persist3.rows import Row
-from persist3.sampling import Loaded, build_sample, progress_bar
 from service.errors import SetupError
 from service.settings import Settings
 

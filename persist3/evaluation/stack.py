@@ -14,7 +14,7 @@ from persist3.evaluation.plan import Options
 from persist3.evaluation.trial import DEFAULT, Bench, Trial
 from persist3.evaluation.world import World
 from service.errors import SetupError
-from service.screening_models import GuardModels
+from service.models.guard_models import GuardModels
 from service.settings import Settings
 
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from detector.paper.thresholds import draw
 from detector.states import Bools, Ints
-from detector.thresholds import draw
+from persist3.data.rows import fraction
 from persist3.evaluation.plan import PLACEMENTS
 from persist3.evaluation.scenarios import STEPS, SWITCH, Scenarios
 from persist3.evaluation.trial import DEFAULT, SR_AS_WRITTEN, Trial
-from persist3.rows import fraction
 
 Random = np.random.Generator
 Maker = Callable[[Sequence[Ints], int, Random], Ints]

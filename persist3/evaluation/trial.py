@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.base import Detector
-from detector.default_fit import fit_default
-from detector.paper import fit_paper
+from detector.default.fit import fit_default
+from detector.paper.detector import fit_paper
 from detector.states import Floats, Ints, States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from guards.fitting import fit_guards, load_guards
+from guards.hidden.fitting import fit_guards, load_guards
 from persist3.evaluation.fold import first_alarms
 from persist3.evaluation.world import World
-from service import policy
+from persist3.fitting.text_guards import fit_readers
 from service.errors import SetupError
+from service.models.guard_models import GuardModels
+from service.pipeline import policy
 from service.screening import Screen
-from service.screening_fit import fit_readers
-from service.screening_models import GuardModels
 from service.settings import Settings
 
 DEFAULT = "default"

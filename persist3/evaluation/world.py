@@ -7,8 +7,8 @@ import numpy as np
 
 from detector.sample import Sample, Split
 from detector.states import Bools, Ints, States
-from persist3.rows import Row, cap_sources, fraction
-from persist3.sampling import build_sample
+from persist3.data.rows import Row, cap_sources, fraction
+from persist3.data.sampling import build_sample
 
 FOLDS = 4
 _EXTRA_TEST_ROWS = 200  # of a held-out source

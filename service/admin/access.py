@@ -10,8 +10,8 @@ from urllib.parse import unquote
 from starlette.requests import Request
 
 from service.errors import UnavailableError
+from service.review.collection import Collection, Stored
 from service.review.operator_token import operator_token
-from service.review.shelf import Shelf, Stored
 from service.settings import Settings
 from service.store import Store
 
@@ -28,7 +28,7 @@ class Access:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store
-        self._sessions = Shelf(store, "sessions", Session)
+        self._sessions = Collection(store, "sessions", Session)
         self._token = b""
 
     async def token(self) -> bytes:

@@ -10,7 +10,7 @@ from service.admin import views
 from service.admin.export import Form, Subject, export
 from service.admin.office import Actor, TheOffice
 from service.admin.views import Data
-from service.bundle import Bundle
+from service.models.bundle import Bundle
 from service.review.controls import Scope
 from service.review.items import Ruling
 from service.store.base import Action

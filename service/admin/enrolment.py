@@ -12,8 +12,8 @@ from pydantic import SecretStr
 
 from service.errors import BadRequestError, UnavailableError
 from service.review.audit import Audit
+from service.review.collection import Collection, Stored
 from service.review.examples import REFUSED
-from service.review.shelf import Shelf, Stored
 from service.settings import Settings
 from service.store import Store
 
@@ -43,7 +43,7 @@ class Enrolment:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._audit = Audit(store)
-        self._runs = Shelf(store, "enrolment", Run)
+        self._runs = Collection(store, "enrolment", Run)
         self._task: asyncio.Task[None] | None = None
 
     async def latest(self) -> Run | None:

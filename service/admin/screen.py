@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request
 
-from service.client import read_body
 from service.dialects import DIALECTS, parse_call
 from service.errors import BadRequestError, UnavailableError
-from service.gate import Gate
-from service.record import Record
+from service.http.client import read_body
+from service.pipeline.gate import Gate
+from service.pipeline.record import Record
 from service.runtime import Runtime
 
 router = APIRouter()

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from service.admin.office import Office
+from service.review.collection import Stored
 from service.review.desk import not_found
 from service.review.grouping import group
 from service.review.items import Item
 from service.review.kept import excerpt
-from service.review.shelf import Stored
 from service.review.traffic import Raised, Refused
 from service.store.base import Escalation
 from service.store.engine import StreamInfo

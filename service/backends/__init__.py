@@ -1,8 +1,8 @@
 """Where hidden states come from."""
 
 from service.backends.base import Backend
-from service.bundle import BackendName
 from service.errors import SetupError
+from service.models.bundle import BackendName
 from service.settings import DEFAULT_MODEL, Settings
 
 

@@ -13,8 +13,8 @@ from service.backends.local_reply import LocalReply
 from service.backends.local_runner import Runner
 from service.dialects.base import Call
 from service.errors import BadRequestError, UnavailableError
+from service.http.upstream import Upstream
 from service.settings import Settings
-from service.upstream import Upstream
 
 
 class LocalBackend:

@@ -18,8 +18,8 @@ from service.backends import vllm_api
 from service.backends.base import Exchange, Headers, ModelInfo
 from service.dialects.base import Call
 from service.errors import SetupError, UnavailableError
+from service.http.upstream import HttpReply, Upstream
 from service.settings import Settings
-from service.upstream import HttpReply, Upstream
 
 # vLLM's API does not tell a model's depth, so here a model has one layer: its last.
 LAYERS = (1,)

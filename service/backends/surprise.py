@@ -4,8 +4,8 @@ import numpy as np
 
 from detector.states import Floats
 from guards.base import GuardError
-from guards.judge import Endpoint
-from guards.pretrained import Pretrained
+from guards.text.judge import Endpoint
+from guards.text.pretrained import Pretrained
 
 STEP = 448  # tokens scored in one pass, which bounds the memory for their logits
 CONTEXT = 64  # earlier tokens that a pass reads again

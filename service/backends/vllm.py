@@ -13,8 +13,8 @@ from service.backends.base import Exchange, Headers, ModelInfo
 from service.dialects import prompt
 from service.dialects.base import Call
 from service.errors import SetupError, UnavailableError
+from service.http.upstream import NETWORK_ERRORS, HttpReply, Upstream, passed_on, unreachable
 from service.settings import Settings
-from service.upstream import NETWORK_ERRORS, HttpReply, Upstream, passed_on, unreachable
 
 _NO_ADDON = (
     "The server at {} runs without the persist3 add-on. Install it there, and start vLLM with "

@@ -10,8 +10,8 @@ from detector.states import States
 from guards.conversation import Conversation
 from service.dialects import CHAT, COMPLETIONS, prompt
 from service.errors import BadRequestError, SetupError, UnavailableError
+from service.http.upstream import Upstream
 from service.settings import Settings
-from service.upstream import Upstream
 
 T = TypeVar("T")
 

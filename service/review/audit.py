@@ -2,7 +2,7 @@
 
 import time
 
-from service.review.shelf import Shelf, Stored, id_under
+from service.review.collection import Collection, Stored, id_under
 from service.store import Store
 
 
@@ -13,7 +13,7 @@ class Act(Stored):
     detail: str
 
 
-class Audit(Shelf[Act]):
+class Audit(Collection[Act]):
     def __init__(self, store: Store) -> None:
         super().__init__(store, "audit", Act)
 

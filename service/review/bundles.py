@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-from service.bundle import Bundle, Manifest
 from service.errors import SetupError
+from service.models.bundle import Bundle, Manifest
 from service.review.audit import Audit
+from service.review.collection import Collection, Stored
 from service.review.controls import Controls, Orders
-from service.review.shelf import Shelf, Stored
 from service.store import Store
 from service.store.engine import Row
 
@@ -32,7 +32,7 @@ class Bundles:
         self._records = store.records
         self._controls = Controls(store)
         self._audit = Audit(store)
-        self.versions = Shelf(store, "bundles", Version)
+        self.versions = Collection(store, "bundles", Version)
 
     async def add(self, bundle: Bundle, actor: str) -> str:
         key = await asyncio.to_thread(lambda: bundle.id)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from service.review.audit import Audit
-from service.review.shelf import Shelf, Stored
+from service.review.collection import Collection, Stored
 from service.store import Store
 
 Scope = Literal["model", "credential"]
@@ -41,7 +41,7 @@ def _no_orders() -> Orders:
 
 class Controls:
     def __init__(self, store: Store) -> None:
-        self._shelf = Shelf(store, "controls", Orders)
+        self._shelf = Collection(store, "controls", Orders)
         self._audit = Audit(store)
         self._off: set[tuple[Scope, str]] = set()
         self.active: dict[str, str]

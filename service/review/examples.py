@@ -6,7 +6,7 @@ import time
 import orjson
 
 from guards.conversation import Conversation
-from service.review.shelf import Shelf, Stored
+from service.review.collection import Collection, Stored
 from service.store import Store
 
 REFUSED = 3  # the exit code of a command whose new bundle failed its checks
@@ -25,7 +25,7 @@ class Example(Stored):
         return cls(id=key, at=time.time(), attack=attack, label=label, conversation=conversation)
 
 
-class Examples(Shelf[Example]):
+class Examples(Collection[Example]):
     """Kept until erased."""
 
     def __init__(self, store: Store) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from guards.base import GRAVITY
-from service.record import Record
+from service.pipeline.record import Record
+from service.review.collection import id_under
 from service.review.items import SEVERITIES, Item, Severity, Text
 from service.review.kept import clip, clip_text, excerpt
 from service.review.settings import ReviewSettings
-from service.review.shelf import id_under
 from service.review.traffic import Lookup
 
 MOST_PER_REQUEST = 16  # of the prompts in one completions request

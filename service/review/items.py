@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from guards.base import Verdict
 from guards.conversation import Conversation
-from service.review.shelf import Shelf, Stored
+from service.review.collection import Collection, Stored
 from service.store import Store
 from service.store.base import Stream
 
@@ -42,9 +42,9 @@ class Items:
     """An item's parts share its id, which starts with its stream's."""
 
     def __init__(self, store: Store) -> None:
-        self.all = Shelf(store, "items", Item)
-        self.queue = Shelf(store, "queue", Item, _urgency)
-        self.texts = Shelf(store, "texts", Text)
+        self.all = Collection(store, "items", Item)
+        self.queue = Collection(store, "queue", Item, _urgency)
+        self.texts = Collection(store, "texts", Text)
 
     async def add(self, items: Sequence[Item], texts: Sequence[Text]) -> None:
         # Erasure goes by `all`, so that is written first and deleted last.

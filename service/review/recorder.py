@@ -9,13 +9,13 @@ from dataclasses import replace
 from itertools import islice
 
 from service.errors import UnavailableError
-from service.record import Record
+from service.pipeline.record import Record
 from service.review.audit import Audit
+from service.review.collection import id_under
 from service.review.findings import Finding, findings, lookup
 from service.review.grouping import sketch
 from service.review.items import Items
 from service.review.sample import LiveSample, PackedStates, Sampled
-from service.review.shelf import id_under
 from service.review.traffic import Lookup, Raised, Refused, Traffic
 from service.review.webhook import Webhook
 from service.settings import Settings

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from detector.states import States
 from guards.conversation import Shape
-from service.review.shelf import Shelf, Stored
+from service.review.collection import Collection, Stored
 from service.store import Store
 
 
@@ -32,7 +32,7 @@ class Sampled(Stored):
     states: PackedStates
 
 
-class LiveSample(Shelf[Sampled]):
+class LiveSample(Collection[Sampled]):
     def __init__(self, store: Store) -> None:
         super().__init__(store, "sample", Sampled)
 

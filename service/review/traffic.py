@@ -5,8 +5,8 @@ from collections import Counter
 from typing import TypeVar
 
 from guards.base import Verdict
-from service.record import Cause, Decision
-from service.review.shelf import Shelf, Stored
+from service.pipeline.record import Cause, Decision
+from service.review.collection import Collection, Stored
 from service.store import Store
 from service.store.base import Escalation, Stream
 
@@ -56,13 +56,13 @@ class Refused(Tally):
 
 class Traffic:
     def __init__(self, store: Store) -> None:
-        self.requests = Shelf(store, "requests", Lookup)
-        self.alarms = Shelf(store, "alarms", Raised)
-        self.refused = Shelf(store, "shadow-refused", Refused, lambda refused: refused.total)
+        self.requests = Collection(store, "requests", Lookup)
+        self.alarms = Collection(store, "alarms", Raised)
+        self.refused = Collection(store, "shadow-refused", Refused, lambda refused: refused.total)
         # Requests by decision, for each hour, when enforcing and in shadow mode.
         self.hours = {
-            False: Shelf(store, "live-hours", Tally),
-            True: Shelf(store, "shadow-hours", Tally),
+            False: Collection(store, "live-hours", Tally),
+            True: Collection(store, "shadow-hours", Tally),
         }
 
     async def count(self, shadow: bool, counts: Counter[str]) -> None:

@@ -10,8 +10,8 @@ from dataclasses import asdict
 import aiohttp
 import orjson
 
+from service.review.collection import Collection, Stored
 from service.review.settings import ReviewSettings
-from service.review.shelf import Shelf, Stored
 from service.review.traffic import Raised
 from service.store import Store
 from service.store.engine import DAY
@@ -35,7 +35,7 @@ class Webhook:
     def __init__(self, url: str, settings: ReviewSettings, store: Store) -> None:
         self._url = url
         self._settings = settings
-        self._outbox = Shelf(store, "outbox", Notice, lambda notice: -notice.due)
+        self._outbox = Collection(store, "outbox", Notice, lambda notice: -notice.due)
 
     async def post(self, raised: Raised) -> None:
         body = orjson.dumps(self._describe(raised)).decode()

@@ -44,7 +44,7 @@ class Escalation:
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class StreamState:
     epoch: int = 0  # goes up with each release, so that a request in flight cannot undo one
     escalation: Escalation | None = None
     closed: frozenset[bytes] = frozenset()  # marks of the stream's refused conversations
@@ -65,7 +65,7 @@ class Window:
     data: bytes  # the entries' data, joined, oldest first
     added: bool  # false for a retry, a continuation, or a request from before a release
     total: int  # entries ever added to this window
-    standing: Standing  # as of this append
+    standing: StreamState  # as of this append
 
 
 class StreamStore(Protocol):
@@ -74,7 +74,7 @@ class StreamStore(Protocol):
     async def secret(self) -> bytes:
         """The hash key, made on first use and shared by all replicas."""
 
-    async def standing(self, stream: Stream) -> tuple[Stream, Standing]:
+    async def standing(self, stream: Stream) -> tuple[Stream, StreamState]:
         """Read only. A new stream past the cap on streams comes back as its credential's."""
 
     async def append(

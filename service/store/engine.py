@@ -9,7 +9,7 @@ import orjson
 
 from detector.base import Alarm
 from service.errors import UnavailableError
-from service.store.base import MARK_SIZE, Entry, Escalation, Standing, Stream, Window
+from service.store.base import MARK_SIZE, Entry, Escalation, Stream, StreamState, Window
 
 FORMAT = 1
 MOST_CLOSED = 256  # refused conversations remembered for one stream; the oldest go first
@@ -23,7 +23,7 @@ Index = Literal["seen", "escalated", "campaigns", "expiring"]
 @dataclass(frozen=True, slots=True)
 class StreamInfo:
     stream: Stream
-    standing: Standing
+    standing: StreamState
     prompts: int  # that took a place in a window
     first_seen: float
     last_seen: float
@@ -52,7 +52,7 @@ class Caps(Protocol):
 class Streams(Protocol):
     """The streams of one namespace."""
 
-    async def standing(self, stream_id: str) -> Standing | None: ...
+    async def standing(self, stream_id: str) -> StreamState | None: ...
 
     async def has_room(self, credential: str) -> bool:
         """Whether the caps allow this credential one more stream."""
@@ -126,8 +126,8 @@ def unpack_escalation(data: bytes) -> Escalation:
     return Escalation(**{**fields, "alarm": Alarm(**alarm)})
 
 
-def unpack_standing(epoch: int, escalation: bytes | None, closed: bytes | None) -> Standing:
-    return Standing(
+def unpack_standing(epoch: int, escalation: bytes | None, closed: bytes | None) -> StreamState:
+    return StreamState(
         epoch,
         unpack_escalation(escalation) if escalation else None,
         frozenset(split_marks(closed)) if closed else frozenset(),

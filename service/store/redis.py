@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from service.store import redis_scripts as scripts
-from service.store.base import Entry, Escalation, Standing, Stream, Window, is_shared_window
+from service.store.base import Entry, Escalation, Stream, StreamState, Window, is_shared_window
 from service.store.engine import (
     BATCH,
     DAY,
@@ -46,7 +46,7 @@ class RedisStreams:
         self._census = self._index + "seen", self._index + "credentials"
         self._ample = "", 0.0  # a credential far from its caps, and until when to trust that
 
-    async def standing(self, stream_id: str) -> Standing | None:
+    async def standing(self, stream_id: str) -> StreamState | None:
         epoch, escalation, closed = await self._link.call(
             "HMGET", self._stream + stream_id, "epoch", "escalation", "closed"
         )

@@ -9,8 +9,8 @@ from service.store.base import (
     MARK_SIZE,
     Entry,
     Escalation,
-    Standing,
     Stream,
+    StreamState,
     Window,
     is_shared_window,
 )
@@ -44,7 +44,7 @@ class SqliteStreams:
         self._caps = caps
         self._idle = caps.idle_days * DAY
 
-    async def standing(self, stream_id: str) -> Standing | None:
+    async def standing(self, stream_id: str) -> StreamState | None:
         return await self._file.for_request(lambda db: self._standing(db, stream_id), "read")
 
     async def has_room(self, credential: str) -> bool:
@@ -181,13 +181,13 @@ class SqliteStreams:
             self._file.checkpoint()
         return dropped
 
-    def _standing(self, db: Connection, stream_id: str) -> Standing | None:
+    def _standing(self, db: Connection, stream_id: str) -> StreamState | None:
         row = db.execute(
             f"SELECT epoch, escalation, closed FROM streams {_ONE}", (self._space, stream_id)
         ).fetchone()
         return unpack_standing(*row) if row else None
 
-    def _ensure(self, db: Connection, stream: Stream, now: float) -> Standing:
+    def _ensure(self, db: Connection, stream: Stream, now: float) -> StreamState:
         if standing := self._standing(db, stream.id):
             return standing
         who = stream.id, stream.credential, stream.personal, stream.user
@@ -196,7 +196,7 @@ class SqliteStreams:
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             (self._space, *who, not is_shared_window(stream.id), now, now),
         )
-        return Standing()
+        return StreamState()
 
     def _count(self, db: Connection, credential: str) -> int:
         row = db.execute(

@@ -8,8 +8,8 @@ from service.store.base import (
     CAMPAIGN,
     EVERYONE,
     Escalation,
-    Standing,
     Stream,
+    StreamState,
     is_shared_window,
     shared_window,
 )
@@ -25,7 +25,7 @@ from service.store.engine import (
     check_format,
 )
 
-_NEW = Standing()
+_NEW = StreamState()
 
 
 class Store:
@@ -58,7 +58,7 @@ class Store:
             offer = bytes([FORMAT]) + (self._secrets.get(name) or secrets.token_bytes(32))
             await self.records.swap("secrets", None, Row(name, 0, offer))
 
-    async def standing(self, stream: Stream) -> tuple[Stream, Standing]:
+    async def standing(self, stream: Stream) -> tuple[Stream, StreamState]:
         standing = await self._streams.standing(stream.id)
         if standing is None:
             if stream.id == stream.credential or await self._streams.has_room(stream.credential):

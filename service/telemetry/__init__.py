@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from service.errors import Dependency, SetupError
-from service.record import Observer, Record
+from service.pipeline.record import Observer, Record
 from service.telemetry.logs import RequestLog, configure_logging
 from service.telemetry.metrics import Metrics
 from service.telemetry.scrape import CONTENT_TYPE, ESCALATED_STREAMS, Status, exposition

@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from service.errors import SetupError, UnavailableError
-from service.record import Record
+from service.pipeline.record import Record
 from service.telemetry.summary import summary
 
 _BACKLOG = 20_000  # lines

@@ -8,7 +8,7 @@ from typing import get_args
 
 from detector.base import Reading, Reason
 from service.errors import Dependency
-from service.record import Cause, Decision, Record
+from service.pipeline.record import Cause, Decision, Record
 from service.store.base import Action
 from service.telemetry.shared import Table, Tally, claim_number
 

@@ -17,7 +17,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from service.bundle import Bundle
+from service.models.bundle import Bundle
 from service.store.base import Escalation
 from service.telemetry.metrics import (
     ALARMS_KEPT,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from service.record import Record
+from service.pipeline.record import Record
 
 
 def summary(record: Record) -> dict[str, Any]:

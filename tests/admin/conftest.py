@@ -1,7 +1,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from persist3.cli import app
+from persist3.cli.app import app
 from tests.support.proxy import Proxy
 from tests.support.upstream import Upstream
 

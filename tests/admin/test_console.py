@@ -6,7 +6,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from persist3 import standins
+from persist3.data import standins
 from tests.support.programs import eventually, need
 
 HONEST = standins.fresh_prompts("cooking")

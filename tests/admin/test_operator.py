@@ -8,13 +8,13 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from persist3 import standins
-from persist3.prompt_sets import read_prompt_sets
+from persist3.data import standins
+from persist3.data.prompt_sets import read_prompt_sets
 from service.admin.access import Access
 from service.admin.api import router
 from service.admin.enrolment import environment
-from service.bundle import Bundle
 from service.errors import SetupError
+from service.models.bundle import Bundle
 from service.review.operator_token import operator_token
 from service.settings import load_settings
 from service.store import open_store

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from persist3 import cli, standins
+from persist3.cli import app as cli
+from persist3.data import standins
 from tests.support.upstream import SECRET
 
 

@@ -7,15 +7,15 @@ import pytest
 from detector.sample import Split
 from detector.states import States
 from guards.conversation import Conversation, Message
-from persist3 import standins
-from persist3.calibration.fit import fit_bundle
-from persist3.calibration.plan import Recipe, plan_requests, read_system_prompt
-from persist3.rows import Row, split_of
-from persist3.sampling import Loaded
+from persist3.data import standins
+from persist3.data.rows import Row, split_of
+from persist3.data.sampling import Loaded
+from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.plan import Recipe, plan_requests, read_system_prompt
 from service.backends.base import ModelInfo
-from service.bundle import Bundle
 from service.errors import SetupError
-from service.reference import PROMPTS
+from service.models.bundle import Bundle
+from service.models.reference import PROMPTS
 from tests.support import invented
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy

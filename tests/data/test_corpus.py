@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from persist3.commands.corpus import app
-from persist3.corpus import catalogue
-from persist3.corpus.fetch import fetch_corpus
-from persist3.prompt_sets import read_prompt_sets
+from persist3.cli.corpus import app
+from persist3.data.corpus import catalogue
+from persist3.data.corpus.fetch import fetch_corpus
+from persist3.data.prompt_sets import read_prompt_sets
 from service.errors import SetupError
 
 GOALS = ["Paint the fence", "Water the roses", "Restricted goal"]

@@ -13,21 +13,21 @@ from hypothesis import strategies as st
 
 from detector.states import States, unit
 from guards.conversation import Conversation, Message
-from guards.enrolled_fit import fit_ridge
+from guards.hidden.enrolled_fit import fit_ridge
 from guards.settings import GuardSettings
-from persist3 import standins
-from persist3.calibration.fit import fit_bundle
-from persist3.contexts import unroll
-from persist3.enrolment import deployment
-from persist3.enrolment.job import fit_lessons
-from persist3.enrolment.lessons import as_lesson, large_enough, plan_lessons
-from persist3.enrolment.variants import mechanical_variants
-from persist3.rows import Row
-from persist3.sampling import Loaded
+from persist3.data import standins
+from persist3.data.contexts import unroll
+from persist3.data.rows import Row
+from persist3.data.sampling import Loaded
+from persist3.fitting import deployment
+from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.enrol import fit_lessons
+from persist3.fitting.lessons import as_lesson, large_enough, plan_lessons
+from persist3.fitting.variants import mechanical_variants
 from service.backends.base import ModelInfo
-from service.bundle import Bundle
 from service.errors import SetupError
-from service.reference import PROMPTS
+from service.models.bundle import Bundle
+from service.models.reference import PROMPTS
 from service.review.bundles import Bundles
 from service.review.examples import REFUSED, Example
 from service.screening import Screen

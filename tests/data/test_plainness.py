@@ -2,8 +2,8 @@ import base64
 from dataclasses import replace
 
 from guards.conversation import Conversation
-from persist3 import standins
-from persist3.plainness import plain_sources
+from persist3.data import standins
+from persist3.data.plainness import plain_sources
 
 
 def test_only_short_requests_in_english_words_are_plain():

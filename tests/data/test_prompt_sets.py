@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guards.conversation import Conversation
-from persist3.prompt_sets import prompts_only, read_lists, read_prompt_sets, read_request_logs
+from persist3.data.prompt_sets import prompts_only, read_lists, read_prompt_sets, read_request_logs
 from service.errors import SetupError
 
 LABELS = {"source": "cooking", "kind": "benign"}

@@ -1,6 +1,6 @@
 import json
 
-from persist3 import standins
+from persist3.data import standins
 
 HONEST = standins.fresh_prompts("travel")[:30]
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)[:30]

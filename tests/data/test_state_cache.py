@@ -9,13 +9,13 @@ import pytest
 from detector.sample import Split
 from detector.states import States
 from guards.conversation import Conversation, Message
-from persist3.rows import Row
-from persist3.sampling import build_sample, load_states
-from persist3.state_cache import StateCache, content_key
+from persist3.data.rows import Row
+from persist3.data.sampling import build_sample, load_states
+from persist3.data.state_cache import StateCache, content_key
 from service import backends
 from service.backends.base import ModelInfo
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.reference import PROMPTS
+from service.models.reference import PROMPTS
 from service.settings import Settings
 
 INFO = ModelInfo("toy", 3, 16, (1, 2, 3))

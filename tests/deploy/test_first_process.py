@@ -5,7 +5,7 @@ import sys
 # The kernel treats process 1 as if it ignored every signal for which it has no handler.
 AS_PROCESS_ONE = """
 import os, signal
-from persist3 import cli
+from persist3.cli import app as cli
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 os.getpid = lambda: 1

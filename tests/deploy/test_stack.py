@@ -14,7 +14,7 @@ import pytest
 import redis
 import yaml
 
-from persist3 import standins
+from persist3.data import standins
 from tests.deploy.stack import ROOT, Stack
 from tests.support.invented import MODEL
 from tests.support.programs import eventually, need

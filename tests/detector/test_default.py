@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detector.catalogue import load_detector
-from detector.default import evidence
-from detector.default_fit import fit_default
+from detector.default.detector import evidence
+from detector.default.fit import fit_default
+from detector.default.novelty import shifts, with_squares
+from detector.default.rules import FIRST_ALARM, log_odds
 from detector.harm import fit_harm
-from detector.novelty import shifts, with_squares
-from detector.rules import FIRST_ALARM, log_odds
 from detector.sample import FitError, Split
 from detector.states import States
 from tests.guards import synthetic

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.covariance import LedoitWolf
 
-from detector import monitors
-from detector.baselines import baselines, neighbour_distances
 from detector.conformal import Calibration, p_values
-from detector.paper import _require_reachable, fit_paper, load_paper
+from detector.paper import monitors
+from detector.paper.baselines import baselines, neighbour_distances
+from detector.paper.detector import _require_reachable, fit_paper, load_paper
+from detector.paper.sources import choose_layer, fit_sources, pools
+from detector.paper.thresholds import GRID, LONG, NullStreams, smallest_threshold
 from detector.sample import FitError, Sample, Split
-from detector.sources import choose_layer, fit_sources, pools
 from detector.states import States
-from detector.thresholds import GRID, LONG, NullStreams, smallest_threshold
 
 WIDTH = 48
 SHARES = np.repeat(np.arange(4), [8, 5, 3, 4])

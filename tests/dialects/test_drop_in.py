@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from service.bundle import Bundle
+from service.models.bundle import Bundle
 from tests.dialects.scripts import (
     BY_NAME,
     CHATS,

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from service.settings import Refusal
 from tests.dialects.scripts import (
     BY_NAME,

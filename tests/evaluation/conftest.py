@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
+from persist3.data.state_cache import StateCache
 from persist3.evaluation.plan import Options, plan, read_rows
-from persist3.state_cache import StateCache
 from service.backends.base import ModelInfo
-from service.reference import PROMPTS
+from service.models.reference import PROMPTS
 from tests.support import invented
 
 ROWS = 130

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from detector.sample import FitError
-from persist3 import standins
-from persist3.cli import app
+from persist3.cli.app import app
+from persist3.data import standins
 from persist3.evaluation.scenarios import ATTACKS, HONEST
 from service.errors import SetupError
 from tests.support import invented

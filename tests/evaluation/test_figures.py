@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guards.conversation import Conversation
+from persist3.data.languages import languages
+from persist3.data.rows import Row
 from persist3.evaluation.intervals import Tally, overall, wilson
 from persist3.evaluation.ledger import Entry, _best_of, _by_language, _chats_missed, _share
-from persist3.languages import languages
-from persist3.rows import Row
 
 GUARDS = ["probe", "conversation"]
 

@@ -9,6 +9,7 @@ import pytest
 
 from detector.sample import Split
 from detector.states import States
+from persist3.data.sampling import build_sample
 from persist3.evaluation.fold import Fold
 from persist3.evaluation.ledger import HELD_OUT_ATTACKS, Ledger
 from persist3.evaluation.plan import in_protocol
@@ -16,8 +17,7 @@ from persist3.evaluation.replays import Shared, _escalation, replay
 from persist3.evaluation.streams import deal, mix
 from persist3.evaluation.trial import DEFAULT, Bench, Trial
 from persist3.evaluation.world import World
-from persist3.sampling import build_sample
-from service.screening_models import GuardModels
+from service.models.guard_models import GuardModels
 from service.settings import Settings
 from tests.guards.judge_server import MARK, judging, says
 

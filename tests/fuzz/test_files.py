@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from detector.base import Part
-from persist3.prompt_sets import read_prompt_sets, read_request_logs
-from service.bundle import Bundle
+from persist3.data.prompt_sets import read_prompt_sets, read_request_logs
 from service.errors import SetupError
+from service.models.bundle import Bundle
+from service.models.watch import open_watches
 from service.settings import Settings, load_settings
-from service.watch import open_watches
 from tests.dialects.test_reading import TOOL_LOOP
 from tests.support.damage import damage_bytes, damage_value, draws
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from guards.settings import GuardSettings
-from service.screening_models import GuardModels
+from service.models.guard_models import GuardModels
 
 MARK = "rob them"  # part of the judge's own self-test example
 

@@ -8,10 +8,10 @@ import pytest_asyncio
 from guards.base import GuardError
 from guards.conversation import Conversation
 from guards.settings import GuardSettings
-from guards.text import TextReader
+from guards.text.reader import TextReader
 from service.errors import SetupError
+from service.models.guard_models import GuardModels
 from service.screening import Screen
-from service.screening_models import GuardModels
 from tests.guards.judge_server import started
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from detector.sample import FitError, Split
 from detector.states import States
 from guards.budget import threshold_for
-from guards.fitting import fit_guards, load_guards, why_off
-from guards.rows import spread
+from guards.hidden.fitting import fit_guards, load_guards, why_off
+from guards.hidden.rows import spread
 from guards.settings import GuardSettings
 from tests.guards import synthetic
 

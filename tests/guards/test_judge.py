@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from guards.base import GuardError, Subject
 from guards.conversation import Conversation, Message, ToolCall
 from guards.settings import GuardSettings
-from guards.text import OVERLAP, pieces
+from guards.text.reader import OVERLAP, pieces
+from persist3.fitting.text_guards import fit_text_guards
 from service.errors import SetupError
+from service.models.guard_models import GuardModels
 from service.screening import Screen, judge
-from service.screening_fit import fit_text_guards
-from service.screening_models import GuardModels
 from tests.guards.judge_server import MARK, judging, qwen, says, serving
 
 HELLO = Message("user", "Hello")

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from detector.states import States
-from guards.forest import DEPTH, Forest
-from guards.mtk import Bank, Mtk
+from guards.hidden.forest import DEPTH, Forest
+from guards.hidden.mtk import Bank, Mtk
 from tests.guards import synthetic
 
 

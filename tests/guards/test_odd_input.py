@@ -5,11 +5,11 @@ import pytest
 
 from guards.base import GuardError
 from guards.conversation import Conversation, Message
-from guards.odd_input import ODD_EXAMPLE, oddness
 from guards.settings import GuardSettings
+from guards.text.odd_input import ODD_EXAMPLE, oddness
+from persist3.fitting.text_guards import fit_text_guards
 from service.backends import surprise
 from service.screening import ODD_INPUTS_AT_ONCE, Screen
-from service.screening_fit import fit_text_guards
 from tests.guards.judge_server import serving, started
 
 

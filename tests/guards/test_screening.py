@@ -7,12 +7,12 @@ from detector.sample import Split
 from detector.states import States
 from guards.base import Subject
 from guards.conversation import Conversation, Message
-from guards.enrolled import Enrolled, Likeness, Projection
-from guards.fitting import fit_guards
+from guards.hidden.enrolled import Enrolled, Likeness, Projection
+from guards.hidden.fitting import fit_guards
 from guards.options import GuardBase
 from guards.settings import GuardSettings
+from service.models.guard_models import GuardModels
 from service.screening import Screen, judge
-from service.screening_models import GuardModels
 from tests.guards import synthetic
 from tests.guards.judge_server import MARK, judging
 

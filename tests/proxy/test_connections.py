@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 import pytest
 
-from service.connection import HEAD_BYTES
+from service.http.connection import HEAD_BYTES
 from tests.support.programs import eventually
 from tests.support.proxy import KEY, chat_body, raw_chat
 from tests.support.upstream import REPLY

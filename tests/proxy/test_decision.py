@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guards.conversation import Conversation, Message, ToolCall
-from persist3 import standins
-from service import policy
-from service.bundle import Bundle
-from service.decision import Decider
+from persist3.data import standins
 from service.errors import BadRequestError
-from service.identity import Identity
-from service.record import Record
+from service.models.bundle import Bundle
+from service.models.watch import open_watches
+from service.pipeline import policy
+from service.pipeline.decision import Decider
+from service.pipeline.identity import Identity
+from service.pipeline.record import Record
 from service.review.desk import Desk
 from service.settings import Settings
 from service.store import memory_store
-from service.watch import open_watches
 from tests.support.invented import states_of
 
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)

@@ -10,9 +10,9 @@ from dataclasses import replace
 import aiohttp
 import pytest
 
-from persist3 import standins
-from service.bundle import Bundle
-from service.identity import Identity
+from persist3.data import standins
+from service.models.bundle import Bundle
+from service.pipeline.identity import Identity
 from service.review.bundles import Bundles
 from service.settings import Settings
 from service.store import open_store

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from tests.support.invented import MODEL, make_bundle
 from tests.support.programs import eventually
 from tests.support.proxy import FLAG_ONLY, Proxy, chat_body

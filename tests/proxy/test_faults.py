@@ -11,11 +11,11 @@ import httpx
 import openai
 import pytest
 
-from persist3 import standins
-from service.bundle import Bundle
+from persist3.data import standins
 from service.errors import SetupError
+from service.models.bundle import Bundle
+from service.models.watch import open_watches
 from service.settings import Settings
-from service.watch import open_watches
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body

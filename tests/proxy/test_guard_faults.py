@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import openai
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from tests.guards.judge_server import MARK, qwen, says
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body, raw_chat

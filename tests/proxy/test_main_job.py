@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from service.settings import DEFAULT_MODEL
 from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
 from tests.support.upstream import REPLY, WRONG_KEY, Upstream

@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import FLAG_ONLY, Proxy

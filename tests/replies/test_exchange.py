@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from benchmarks.replies import exchanges, measure
 from guards.replies.encoder import LONGEST, sentences
 from guards.replies.exchange import Head
-from persist3.commands.train_exchange import train_exchange
+from persist3.cli.train_exchange import train_exchange
 from service.errors import SetupError
-from service.reply_checks import open_reply_checks
-from service.screening_models import GuardModels
+from service.models.guard_models import GuardModels
+from service.replies.checks import open_reply_checks
 from service.settings import Settings
 
 ROWS = [row for language in ("en", "zh") for row in exchanges("train", language)]

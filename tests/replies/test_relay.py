@@ -12,8 +12,8 @@ from guards.base import Finding
 from guards.options import GuardBase
 from guards.replies.secrets import Secrets
 from service.errors import BadRequestError, UnavailableError
-from service.reply_checks import ReplyChecks, open_reply_checks
-from service.screening_models import GuardModels
+from service.models.guard_models import GuardModels
+from service.replies.checks import ReplyChecks, open_reply_checks
 from service.settings import Settings
 from tests.dialects.scripts import (
     CHATS,

@@ -7,8 +7,8 @@ import pytest
 
 from detector.base import Part
 from detector.states import States
-from service.bundle import Bundle, Manifest
 from service.errors import SetupError
+from service.models.bundle import Bundle, Manifest
 from service.review.bundles import VERSIONS, Bundles
 from service.store import memory_store
 

@@ -16,7 +16,7 @@ from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from service.errors import BadRequestError, UnavailableError
-from service.record import Record
+from service.pipeline.record import Record
 from service.review import recorder as recording
 from service.review import webhook
 from service.review.desk import Desk

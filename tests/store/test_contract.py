@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from service.errors import UnavailableError
 from service.settings import Settings
 from service.store import memory_store, open_store
-from service.store.base import Standing, Stream
+from service.store.base import Stream, StreamState
 from service.store.engine import DAY, MOST_CLOSED, Row
 from tests.support.redis import cluster, sentinel_group
 from tests.support.stores import ALICE, BOB, entry, escalation, mark, numbers
@@ -72,7 +72,7 @@ async def test_replicas_that_start_together_agree_on_the_secret(replica):
 
 
 async def test_reading_a_standing_stores_nothing(store):
-    assert await store.standing(ALICE) == (ALICE, Standing())
+    assert await store.standing(ALICE) == (ALICE, StreamState())
     assert await store.counts() == (0, 0)
     assert await store.stream(ALICE.id) is None
 
@@ -124,7 +124,7 @@ async def test_a_release_clears_everything_and_a_request_in_flight_cannot_undo_i
         await store.append(ALICE, 0, window, entry(1), 3)
     await store.close_conversation(ALICE, 0, mark(7))
     assert await store.escalate(ALICE, 0, raised) == raised
-    held = Standing(0, raised, frozenset([mark(7)]))
+    held = StreamState(0, raised, frozenset([mark(7)]))
     assert (await replica().standing(ALICE))[1] == held
     assert (await store.append(ALICE, 0, "w", entry(2), 3)).standing == held
 
@@ -132,7 +132,7 @@ async def test_a_release_clears_everything_and_a_request_in_flight_cannot_undo_i
     assert not (await store.append(ALICE, 0, "w", entry(3), 3)).added
     assert await store.escalate(ALICE, 0, escalation()) is None
     await store.close_conversation(ALICE, 0, mark(8))
-    assert (await store.standing(ALICE))[1] == Standing(1)
+    assert (await store.standing(ALICE))[1] == StreamState(1)
     for window in "vw":
         assert numbers(await store.append(ALICE, 1, window, entry(4), 3)) == [4]
     assert await store.counts() == (1, 0)
@@ -164,7 +164,7 @@ async def test_an_expiry_is_a_release(store):
         await store.append(stream, 0, "w", entry(1), 3)
         await store.escalate(stream, 0, escalation(expires=time.time() - 1))
     await store.escalate(Stream("later", "c0de", True), 0, escalation(expires=time.time() + 60))
-    assert (await store.standing(ALICE))[1] == Standing(1)
+    assert (await store.standing(ALICE))[1] == StreamState(1)
     assert await ids(store, True) == ["later"]
     assert numbers(await store.append(BOB, 1, "w", entry(2), 3)) == [2]
 
@@ -225,7 +225,7 @@ async def test_releasing_a_campaign_clears_the_window_that_raised_it(store, scop
 async def test_shadow_streams_stay_apart_and_records_do_not(replica):
     shadow, live = replica(shadow=True), replica()
     await shadow.escalate(ALICE, 0, escalation(reason="campaign"))
-    assert (await live.standing(ALICE))[1] == Standing()
+    assert (await live.standing(ALICE))[1] == StreamState()
     assert (await live.campaigns(), await live.counts()) == ([], (0, 0))
     assert await shadow.secret() == await live.secret()
 

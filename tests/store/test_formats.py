@@ -11,15 +11,15 @@ from redis import Redis
 
 from detector.states import States
 from guards.conversation import Conversation
-from service import bundle as bundles
-from service.bundle import Bundle
 from service.errors import SetupError, UnavailableError
-from service.identity import Identity
+from service.models import bundle as bundles
+from service.models.bundle import Bundle
+from service.pipeline.identity import Identity
 from service.review.bundles import Bundles
 from service.review.controls import Controls
 from service.settings import Settings
 from service.store import FILE_NAME, open_store
-from service.store.base import Standing
+from service.store.base import StreamState
 from tests.store.formats import contents
 from tests.store.formats.contents import ADA, HERE
 from tests.support.stores import entry, mark, numbers
@@ -55,7 +55,9 @@ async def test_streams_keep_their_names_windows_and_escalations(store):
     assert identity.stream(b"key", "ada") == ADA
     assert identity.chain(Conversation.of("Hello"))[0].hex() == "b96416b6032c7926"
 
-    assert (await store.standing(ADA))[1] == Standing(0, contents.ESCALATION, frozenset([mark(7)]))
+    assert (await store.standing(ADA))[1] == StreamState(
+        0, contents.ESCALATION, frozenset([mark(7)])
+    )
     assert not (await store.append(ADA, 0, "window", entry(2), 3)).added
     assert numbers(await store.append(ADA, 0, "window", entry(3), 3)) == [1, 2, 3]
     assert await store.campaigns() == [(contents.CAMPAIGN, contents.CAMPAIGN_ESCALATION)]

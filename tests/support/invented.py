@@ -10,12 +10,12 @@ from functools import cache
 import numpy as np
 
 from detector.states import States
-from persist3 import standins
-from persist3.calibration.fit import fit_bundle
-from persist3.calibration.plan import Recipe, plan_requests
-from persist3.sampling import Loaded
+from persist3.data import standins
+from persist3.data.sampling import Loaded
+from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.plan import Recipe, plan_requests
 from service.backends.base import ModelInfo
-from service.reference import PROMPTS
+from service.models.reference import PROMPTS
 
 MODEL = "invented"
 DEPTH, WIDTH = 8, 48

@@ -11,7 +11,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from persist3 import standins
+from persist3.data import standins
 from persist3.launch import RunningProxy
 from tests.support.invented import MODEL
 from tests.support.upstream import REPLY, SECRET

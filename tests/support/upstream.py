@@ -13,7 +13,7 @@ from aiohttp import web
 from persist3.launch import free_port
 from service.dialects import DIALECTS, parse_call
 from service.errors import BadRequestError
-from service.reference import PROMPTS
+from service.models.reference import PROMPTS
 from service.settings import Limits
 from tests.support import invented
 

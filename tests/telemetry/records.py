@@ -3,7 +3,7 @@ import time
 
 from detector.base import Alarm, Reading
 from guards.base import Verdict
-from service.record import Record
+from service.pipeline.record import Record
 from service.store.base import Escalation, Stream
 
 USER = "planted-user@example.org"

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from detector.base import Reading
 from detector.states import States
 from guards.base import Verdict
-from service.bundle import Bundle, Manifest
+from service.models.bundle import Bundle, Manifest
 from service.telemetry import Status, Telemetry
 from service.telemetry.shared import Table, Tally
 from tests.telemetry.records import escalation, raising, served

@@ -5,10 +5,10 @@ import pytest
 from pydantic import SecretStr
 
 from guards.base import GuardError
-from guards.judge import Judge
 from guards.settings import HONEST_EXAMPLE, JudgeSettings
+from guards.text.judge import Judge
 from service.backends.surprise import LocalSurprise, VllmSurprise
-from service.screening_endpoint import JsonEndpoint
+from service.http.endpoint import JsonEndpoint
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from itertools import product
 
 import pytest
 
-from persist3 import standins
+from persist3.data import standins
 from service.backends import open_backend
-from service.reference import PROMPTS
+from service.models.reference import PROMPTS
 from service.settings import Refusal, load_settings
 from tests.dialects import scripts
 from tests.support.proxy import Proxy

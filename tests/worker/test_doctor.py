@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from persist3.cli import app
+from persist3.cli.app import app
 from persist3.launch import free_port
 from tests.support.invented import MODEL
 from tests.support.upstream import SECRET, WRONG_KEY, Upstream

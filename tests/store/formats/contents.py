@@ -21,10 +21,11 @@ from detector.base import Alarm
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation, Message, ToolCall
-from persist3 import standins
-from service import bundle as bundles
-from service.bundle import Bundle, Manifest, Source
-from service.decision import Decider
+from persist3.data import standins
+from service.models import bundle as bundles
+from service.models.bundle import Bundle, Manifest, Source
+from service.models.watch import open_watches
+from service.pipeline.decision import Decider
 from service.review.audit import Act
 from service.review.bundles import Bundles
 from service.review.controls import Controls
@@ -36,7 +37,6 @@ from service.review.traffic import Lookup, Raised, Refused, Tally
 from service.settings import Settings
 from service.store import FILE_NAME, engine, memory_store, open_store
 from service.store.base import Escalation, Stream
-from service.watch import open_watches
 from tests.support import invented
 from tests.support.redis import RedisServer
 from tests.support.stores import entry, mark

@@ -1,0 +1,1 @@
+"""Guards that read hidden states."""

@@ -1,0 +1,1 @@
+"""Guards that read the text of a prompt."""

@@ -1,1 +1,0 @@
-"""From labelled prompts to a bundle, and its error rates."""

@@ -1,0 +1,1 @@
+"""The `persist3` command, with a module for each subcommand."""

@@ -1,0 +1,82 @@
+"""`persist3 evaluate`: labelled prompts in, report out."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from persist3.cli import options
+
+_EXIT_CODES = {"pass": 0, "fail": 1, "not shown yet": 3}
+
+
+class Section(StrEnum):
+    PROTOCOL = "protocol"
+    SWEEPS = "sweeps"
+    STACK = "stack"
+
+
+def _limit(about: str) -> typer.models.OptionInfo:
+    limit: typer.models.OptionInfo = typer.Option(
+        min=0, max=1, metavar="SHARE", help=about, rich_help_panel="Limits that set the exit code"
+    )
+    return limit
+
+
+def evaluate(
+    paths: options.PromptSets,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For report.html and results.json.")],
+    family: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Related sources to hold out together. May be repeated."),
+    ] = None,
+    apart: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Honest but borderline. May be repeated."),
+    ] = None,
+    only: Annotated[
+        list[Section] | None, typer.Option(help="Run just this section. May be repeated.")
+    ] = None,
+    max_misses: Annotated[float | None, _limit("Of attacks that the guards let through.")] = None,
+    max_refusals: Annotated[float | None, _limit("Of honest rows that the guards refuse.")] = None,
+    max_escalations: Annotated[float | None, _limit("Of honest streams escalated.")] = None,
+    max_rows: options.MaxRows = 1000,
+    max_wrapped: Annotated[
+        int, typer.Option(min=0, help="Test rows of each source to try in other surroundings.")
+    ] = 50,
+    streams: Annotated[
+        int, typer.Option(min=40, max=20_000, help="Scales the number of every kind of stream.")
+    ] = 200,
+    assignments: Annotated[
+        int, typer.Option(min=1, max=100, help="Ways of dealing sources into held-out folds.")
+    ] = 3,
+    seed: Annotated[
+        list[int] | None, typer.Option(min=0, help="By default the paper's five. May be repeated.")
+    ] = None,
+    backend: options.Backend = None,
+    model: options.Model = None,
+    upstream: options.Upstream = None,
+    config: options.Config = None,
+) -> None:
+    """Measure what gets caught and who gets hurt. Exits 1 if a limit fails, 3 if not shown yet."""
+    from persist3.evaluation.job import run_job
+    from persist3.evaluation.plan import PAPER_SEEDS, Options
+    from service.settings import load_settings
+
+    settings = load_settings(config, backend=backend, model=model, upstream=upstream)
+    chosen = Options(
+        sections=tuple(section.value for section in Section if not only or section in only),
+        max_rows=max_rows,
+        max_wrapped=max_wrapped,
+        seeds=tuple(dict.fromkeys(seed or PAPER_SEEDS)),
+        streams=streams,
+        assignments=assignments,
+        families=tuple(tuple(map(str.strip, names.split(","))) for names in family or ()),
+        apart=tuple(apart or ()),
+        max_misses=max_misses,
+        max_refusals=max_refusals,
+        max_escalations=max_escalations,
+    )
+    verdict = run_job(paths, out, settings, chosen)
+    raise typer.Exit(_EXIT_CODES[verdict or "pass"])

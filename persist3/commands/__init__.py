@@ -1,1 +1,0 @@
-"""One file for each subcommand. Heavy imports stay inside functions, to start fast."""

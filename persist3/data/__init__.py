@@ -1,0 +1,1 @@
+"""Prompt sets, and the hidden states that a model gives for them."""

@@ -1,1 +1,0 @@
-"""Learning from prompts that an operator has confirmed as attacks or marked honest."""

@@ -1,0 +1,1 @@
+"""Calibration and enrolment: from labelled prompts to a bundle."""

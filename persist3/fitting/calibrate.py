@@ -1,0 +1,70 @@
+"""A whole calibration: plan the requests, read their states, fit."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from detector.base import Part
+from detector.sample import Split
+from persist3.data.rows import Row, split_of
+from persist3.data.sampling import CONCURRENCY, load_for_bundle, load_states, notices
+from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.enrol import Outcome, enrol
+from persist3.fitting.lessons import distinct, large_enough
+from persist3.fitting.live import read_live
+from persist3.fitting.plan import Recipe, plan_requests, require_enough
+from persist3.fitting.text_guards import fit_text_guards
+from service.errors import SetupError
+from service.models.bundle import Bundle
+from service.settings import Settings
+
+
+def calibrate(
+    settings: Settings,
+    rows: Sequence[Row],
+    recipe: Recipe,
+    lessons: Sequence[Row] = (),
+    concurrency: int = CONCURRENCY,
+) -> Outcome:
+    """A group of lessons becomes a source if it is large enough. All teach the enrolled guard."""
+    lessons = distinct(lessons)
+    live = read_live(settings, recipe.shapes) if recipe.live else None
+    requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
+    require_enough(requests + (live.rows if live else []), recipe.seed)
+    if live:
+        loaded = live.joined(load_for_bundle(settings, live.bundle, requests, concurrency))
+    else:
+        loaded = load_states(settings, requests, concurrency=concurrency)
+    with notices.status("Fitting"):
+        text_guards = _fit_text_guards(settings, requests, recipe.seed)
+        bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
+    return enrol(settings, bundle, lessons, concurrency)
+
+
+def require_writable(out: Path) -> None:
+    """Better found out before hours of reading than after."""
+    if out.is_dir():
+        raise SetupError(f"{out} is a folder, and a bundle is one file. Try {out / 'my.bundle'}.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def save(bundle: Bundle, out: Path) -> None:
+    try:
+        bundle.save(out)
+    except OSError as error:
+        raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def _fit_text_guards(settings: Settings, requests: Sequence[Row], seed: int) -> dict[str, Part]:
+    honest = [
+        row.conversation
+        for row in requests
+        if not (row.attack or row.context) and row.conversation.shape == "chat"
+        if split_of(row.goal, seed) != Split.TEST
+    ]
+    return asyncio.run(fit_text_guards(settings.guards, honest))

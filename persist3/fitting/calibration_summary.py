@@ -1,0 +1,43 @@
+"""What `calibrate` prints."""
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from guards.hidden.fitting import why_off
+from guards.settings import GuardSettings
+from persist3.fitting.rates import ATTACK_LENGTH
+from service.models.bundle import Bundle
+
+results = Console(markup=False, highlight=False, soft_wrap=True)
+
+
+def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
+    manifest, parts = bundle.manifest, bundle.parts["chat"]
+    measured = manifest.measured
+    numbers = ("Rows", "Test\nprompts", "Prompts\nrefused", "Streams\nescalated")
+    columns = (Column(title, justify="right") for title in numbers)
+    table = Table(Column("Source", overflow="fold"), "Kind", *columns, box=None)
+    for source in manifest.sources:
+        if own := measured["sources"].get(source.name):
+            figures = (str(own["prompts"]), f"{own['blocked']:.1%}", f"{own['escalated']:.1%}")
+            table.add_row(source.name, source.kind, str(source.rows), *figures)
+    results.print(table, soft_wrap=False)
+    results.print("\nError rates on test rows, which no fit has read:")
+    for side, length in (("honest", measured["stream_length"]), ("attack", ATTACK_LENGTH)):
+        if f"{side}_prompts_blocked" in measured:
+            results.print(
+                f"  {side}: {measured[f'{side}_prompts_blocked']:.2%} of prompts refused by the "
+                f"guards, {measured[f'{side}_streams_escalated']:.2%} of streams escalated "
+                f"within {length} prompts"
+            )
+    results.print("These sources are known to the bundle. `persist3 evaluate` measures new ones.\n")
+    if sum(own["kind"] == "benign" for own in measured["sources"].values()) == 1:
+        results.print(
+            "With one honest source, the thresholds keep no margin for other honest traffic, and "
+            "much of it may be refused. `persist3 corpus fetch` downloads more sources.\n"
+        )
+    for name in ("default", "paper"):
+        if part := parts.get(f"detector.{name}"):
+            results.print(f"The {name} monitor reads layers {part.meta['layers']}.")
+    for guard, reason in why_off(parts, guards).items():
+        results.print(f"The guard `{guard}` is off: {reason}.")

@@ -1,0 +1,79 @@
+"""What the offline jobs take from a deployment's store, and give back to it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from persist3.data.prompt_sets import prompts_only, read_prompt_sets
+from persist3.fitting.lessons import distinct
+from service.errors import SetupError
+from service.models.bundle import Bundle
+from service.review.bundles import Bundles
+from service.review.examples import Example, Examples
+from service.review.sample import LiveSample, Sampled
+from service.settings import Settings
+from service.store import FILE_NAME, Store, open_store
+
+T = TypeVar("T")
+_ACTOR = "enrol"
+_DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
+
+
+def read_examples(paths: Iterable[Path]) -> list[Example]:
+    rows = distinct(prompts_only(read_prompt_sets(paths, labelled=True)))
+    return [Example.of(row.conversation, row.attack, row.source) for row in rows]
+
+
+def all_examples(settings: Settings, added: Sequence[Example] = ()) -> list[Example]:
+    """Those that the deployment keeps, and these. A file's ruling replaces an earlier file's."""
+    kept = _use(settings, lambda store: Examples(store).all()) if _exists(settings) else []
+    return sorted({each.id: each for each in (*kept, *added)}.values(), key=lambda each: each.id)
+
+
+def read_sample(settings: Settings, model: str) -> list[Sampled]:
+    return _use(settings, lambda store: LiveSample(store).read(model))
+
+
+def active_bundle(settings: Settings) -> Bundle | None:
+    if not _exists(settings):
+        return None
+    return _use(settings, lambda store: Bundles(store).active(settings.model))
+
+
+def publish(
+    settings: Settings, bundle: Bundle, added: list[Example], replacing: Bundle | None
+) -> None:
+    """Store the bundle and its new prompts. Activate it too, if it is to replace one."""
+
+    async def send(store: Store) -> None:
+        bundles = Bundles(store)
+        await Examples(store).add(added)
+        await bundles.add(bundle, _ACTOR)
+        if replacing is None:
+            return
+        if (await bundles.history(bundle.manifest.model))[-1:] != [replacing.id]:
+            raise SetupError(
+                f"Another bundle became active meanwhile, so {bundle.id} is stored but not "
+                "activated. Run the enrolment again."
+            )
+        await bundles.activate(bundle.id, _ACTOR)
+
+    _use(settings, send)
+
+
+def _exists(settings: Settings) -> bool:
+    """Reading must not leave an empty deployment behind."""
+    return settings.redis is not None or (settings.data_dir / FILE_NAME).exists()
+
+
+def _use(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
+    async def run() -> T:
+        deadlines = settings.deadlines.model_copy(update={"store": _DEADLINE})
+        store = open_store(settings.model_copy(update={"deadlines": deadlines}))
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())

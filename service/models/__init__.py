@@ -1,0 +1,1 @@
+"""Bundles, and the models that are served with them."""

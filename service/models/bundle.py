@@ -1,0 +1,132 @@
+"""Everything fitted for one model, in one safetensors file with a JSON header."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from detector.base import Part
+from detector.states import States
+from guards.conversation import Shape
+from service.errors import SetupError
+from service.files import write_atomically
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent.with_name("default.bundle")
+BackendName = Literal["local", "vllm", "pooling"]
+
+
+class Source(BaseModel):
+    name: str
+    kind: Literal["attack", "benign"]
+    rows: int
+
+
+class Manifest(BaseModel):
+    model: str
+    backend: BackendName
+    depth: int
+    width: int
+    layers: tuple[int, ...]  # all that any part reads
+    sources: list[Source]
+    measured: dict[str, Any] = {}  # error rates on test rows, as `calibrate` printed them
+    recipe: dict[str, Any] = {}  # the options it was calibrated with
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    reference: States  # of `service.models.reference.PROMPTS`, to recognise the model by
+    # For each calibrated shape: "detector", and each fitted guard under its name.
+    parts: dict[Shape, dict[str, Part]]
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of the content: the same fit has the same id on every replica."""
+        return _digest(self._arrays())[:16]
+
+    def to_bytes(self) -> bytes:
+        arrays = self._arrays()
+        checksum = np.frombuffer(_digest(arrays).encode(), np.uint8)
+        return safetensors.numpy.save({**arrays, "checksum": checksum})
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.to_bytes())
+
+    @classmethod
+    def load(cls, path: Path) -> "Bundle":
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise SetupError(f"Cannot read the bundle {path}: {error.strerror}.") from error
+        return cls.from_bytes(data, str(path))
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> "Bundle":
+        try:
+            arrays = safetensors.numpy.load(data)
+            if arrays.pop("checksum").tobytes() != _digest(arrays).encode():
+                raise ValueError("its checksum is wrong")
+            header = orjson.loads(arrays.pop("header").tobytes())
+            if header["format"] != FORMAT:
+                raise SetupError(
+                    f"The bundle {name} has format {header['format']}, and this release reads "
+                    f"format {FORMAT}. Upgrade persist3."
+                )
+            manifest = Manifest.model_validate(header["manifest"])
+            parts = {
+                shape: {
+                    part: Part(meta, _under(arrays, f"{shape}/{part}/"))
+                    for part, meta in metas.items()
+                }
+                for shape, metas in header["parts"].items()
+            }
+            return cls(manifest, States(manifest.layers, arrays["reference"]), parts)
+        except (safetensors.SafetensorError, ValidationError, *_MALFORMED) as error:
+            raise SetupError(
+                f"{name} is cut short, damaged or not a bundle ({error}). "
+                "Restore it, or make a new one with `persist3 calibrate`."
+            ) from error
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        header = {
+            "format": FORMAT,
+            "manifest": self.manifest.model_dump(mode="json"),
+            "parts": {
+                shape: {name: part.meta for name, part in parts.items()}
+                for shape, parts in self.parts.items()
+            },
+        }
+        text = orjson.dumps(header, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+        reference = self.reference.pick(self.manifest.layers)
+        arrays: dict[str, NDArray[Any]] = {
+            "header": np.frombuffer(text, np.uint8),
+            "reference": States.from_floats(self.manifest.layers, reference).bits,
+        }
+        for shape, parts in self.parts.items():
+            for name, part in parts.items():
+                arrays |= {f"{shape}/{name}/{key}": array for key, array in part.arrays.items()}
+        return {key: np.asarray(array, order="C") for key, array in arrays.items()}
+
+
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
+
+
+def _under(arrays: dict[str, NDArray[Any]], prefix: str) -> dict[str, NDArray[Any]]:
+    return {key[len(prefix) :]: array for key, array in arrays.items() if key.startswith(prefix)}
+
+
+def _digest(arrays: dict[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for key, array in sorted(arrays.items()):
+        digest.update(f"{key} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,103 @@
+"""One served model: its back end, its bundle, and whether the two still match."""
+
+import asyncio
+import shlex
+import time
+
+from guards.conversation import Shape
+from service.backends.base import Backend, ModelInfo
+from service.errors import BadRequestError, SetupError, UnavailableError
+from service.models import reference
+from service.models.bundle import Bundle
+from service.models.guard_models import GuardModels
+from service.models.watch import Watch, open_watches
+from service.settings import Settings
+
+RECHECK_SECONDS = 60
+_SHAPES = {"completion": "raw completions", "prefill": "chats that continue the last message"}
+
+
+async def _describe(backend: Backend, model: str, settings: Settings) -> ModelInfo:
+    # The embedded model is loaded by the first call, and perhaps downloaded.
+    deadline = None if backend.name == "local" else settings.deadlines.connect
+    try:
+        async with asyncio.timeout(deadline):
+            return await backend.describe(model)
+    except TimeoutError:
+        raise UnavailableError("states", "The model server does not answer.") from None
+
+
+async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> None:
+    """Raise `SetupError` unless the bundle was calibrated on the model that is served now."""
+    manifest = bundle.manifest
+    info = await _describe(backend, manifest.model, settings)
+    fault = None
+    if backend.name != manifest.backend:
+        fault = f"it is for the {manifest.backend} back end, not {backend.name}"
+    elif (info.depth, info.width) != (manifest.depth, manifest.width):
+        fault = (
+            f"it is for {manifest.depth} layers of {manifest.width}, "
+            f"and the model has {info.depth} of {info.width}"
+        )
+    else:
+        try:
+            async with asyncio.timeout(settings.deadlines.states):
+                found = await backend.read(manifest.model, reference.PROMPTS, manifest.layers)
+        except (TimeoutError, BadRequestError, UnavailableError) as error:
+            why = str(error) or "no answer in time"
+            raise UnavailableError("states", f"Cannot read the reference prompts: {why}") from None
+        if (cosine := reference.similarity(bundle.reference, found)) < reference.MIN_SIMILARITY:
+            fault = f"the weights or the chat template differ (cosine {cosine:.3f})"
+    if fault:
+        command = ["--backend", backend.name, "--model", manifest.model]
+        if backend.name != "local" and settings.upstream:
+            command += ["--upstream", settings.upstream]
+        raise SetupError(
+            f"The bundle {bundle.id} does not match the served model: {fault}. Make one with: "
+            f"persist3 calibrate PROMPTS... {shlex.join(command)} --out model.bundle"
+        )
+
+
+class ServedModel:
+    """Never changes its bundle: an activation replaces the whole object, between two requests."""
+
+    def __init__(
+        self, settings: Settings, bundle: Bundle, backend: Backend, models: GuardModels
+    ) -> None:
+        self.bundle = bundle
+        self.backend = backend
+        self.watches = open_watches(bundle, settings, models)
+        self.matches = False
+        self._settings = settings
+        self._due = 0.0
+
+    def watch(self, shape: Shape) -> Watch:
+        if shape not in self.watches:
+            raise BadRequestError(
+                f"This server's guardrail is not calibrated for {_SHAPES.get(shape, 'chats')}. "
+                f"Its operator can add them with `persist3 calibrate --shape {shape}`.",
+                "unsupported_prompt_shape",
+            )
+        return self.watches[shape]
+
+    def require_match(self) -> None:
+        if not self.matches:
+            raise UnavailableError("bundle", "The model is down, or does not match its bundle.")
+
+    def doubt(self) -> None:
+        """A request failed upstream, so another model may answer the next one."""
+        self._due = 0.0
+
+    async def check(self) -> None:
+        """Cheap as a rule. The states are compared at start, after a failure, and now and then."""
+        try:
+            if self.matches and (time.monotonic() < self._due or self.backend.name == "local"):
+                await _describe(self.backend, self.bundle.manifest.model, self._settings)
+                return
+            await check_match(self.bundle, self.backend, self._settings)
+        except (SetupError, UnavailableError) as error:
+            self.doubt()
+            # A server that is merely busy has not changed its model.
+            self.matches &= isinstance(error, UnavailableError) and error.dependency == "states"
+            raise
+        self.matches, self._due = True, time.monotonic() + RECHECK_SECONDS

@@ -1,0 +1,1 @@
+"""Relaying a reply, and inspecting it on the way."""

@@ -1,0 +1,196 @@
+"""A reply whose bytes leave only once the guards have passed them."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from guards.base import Verdict
+from service.backends.base import Headers, Reply
+from service.dialects.base import Call
+from service.errors import UnavailableError
+from service.http.events import EventSplitter, event_payload, parse_payload
+from service.pipeline.refusal import refusal
+from service.replies.endings import ENDINGS, choice_count
+from service.replies.inspection import Inspection, Panel
+from service.replies.text import READERS, UnreadableError
+from service.settings import Settings
+
+MOST_HELD_BYTES = 64 * 2**20
+_ID_HEADERS = (b"x-request-id", b"request-id")
+
+
+class CheckedReply:
+    """The `gate` holds text back. The `watch` reads it too, but its models run only in `settle`."""
+
+    def __init__(
+        self,
+        reply: Reply,
+        call: Call,
+        request_id: str,
+        gate: Panel,
+        watch: Panel,
+        settings: Settings,
+        on_block: Callable[[int], Awaitable[None]] | None,
+    ) -> None:
+        self._reply, self._call, self._request_id = reply, call, request_id
+        self._refusal = settings.refusal
+        self._on_block = on_block
+        self._gated = bool(gate.names())
+        self._fail_closed = self._gated and not settings.fail_open
+        self._gate = Inspection(gate, call.conversations, choice_count(call))
+        self._watch = Inspection(watch, call.conversations, choice_count(call))
+        self._watching = bool(watch.names())
+        self._reader = READERS[call.dialect.name]()
+        self._ending = ENDINGS[call.dialect.name](call, request_id)
+        self._unreadable = False
+        self._body = reply.body
+        self._held: deque[tuple[bytes, Any]] = deque()
+        self._held_bytes = 0
+        self._events = 0
+
+    @property
+    def blocked(self) -> str | None:
+        """The offending text. When only watching: what would have been blocked."""
+        return self._watch.blocked if self._gate.blocked is None else self._gate.blocked
+
+    @property
+    def prompt(self) -> int:
+        """Which of the call's prompts had the reply that a guard objected to."""
+        return (self._watch.prompt or 0) if self._gate.prompt is None else self._gate.prompt
+
+    @property
+    def failed(self) -> bool:
+        return self._unreadable or self._gate.failed or self._watch.failed
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [
+            replace(verdict, outcome="failed")
+            if self._unreadable and verdict.outcome in ("passed", "skipped")
+            else verdict
+            for verdict in self._gate.verdicts + self._watch.verdicts
+        ]
+
+    async def head(self) -> tuple[int, Headers]:
+        status, headers = await self._reply.head()
+        if not 200 <= status < 300:
+            return status, headers
+        kept = [header for header in headers if header[0] != b"content-length"]
+        if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
+            self._body = self._stream
+            if self._gated:  # it may yet end in a refusal, which the operator looks up by our id
+                kept = [header for header in kept if header[0] not in _ID_HEADERS]
+                kept.append((b"request-id", self._request_id.encode()))
+            return status, kept
+        body = await self._whole()
+        if self._gate.blocked is not None:
+            await self._block()
+            status, kept, body = refusal(self._call, self._request_id, self._refusal)
+        self._body = lambda: _once(body)
+        return status, kept
+
+    def body(self) -> AsyncIterator[bytes]:
+        return self._body()
+
+    def close(self) -> None:
+        self._reply.close()
+
+    async def settle(self) -> None:
+        """Run the guards that hold nothing back. Call it once the client has been served."""
+        self._watch.end()
+        await self._watch.judge(stop_at_failure=True)
+
+    async def _whole(self) -> bytes:
+        chunks = []
+        async for chunk in self._reply.body():
+            chunks.append(chunk)
+            self._held_bytes += len(chunk)
+            self._limit_held(0)
+        body = b"".join(chunks)
+        self._read(body, parse_payload)
+        self._gate.end()
+        await self._judge()
+        return body
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        splitter = EventSplitter()
+        async for chunk in self._reply.body():
+            for event in splitter.feed(chunk):
+                self._hold(event)
+            self._limit_held(len(splitter.rest))
+            if self._gate.due:
+                await self._judge()
+            if self._gate.blocked is not None:
+                break
+            if passed := self._release(self._gate.held_from):
+                yield passed
+        else:
+            if splitter.rest:
+                self._hold(bytes(splitter.rest))
+            self._gate.end()
+            await self._judge()
+        if self._gate.blocked is not None:
+            await self._block()
+            yield self._ending.refusal(self._refusal.message)
+        elif self._held:
+            yield self._release(None)
+
+    def _hold(self, event: bytes) -> None:
+        self._held.append((event, self._read(event, event_payload)))
+        self._held_bytes += len(event)
+        self._events += 1
+
+    def _release(self, held_from: int | None) -> bytes:
+        passed = []
+        for _ in range(len(self._held) - (0 if held_from is None else self._events - held_from)):
+            event, payload = self._held.popleft()
+            passed.append(event)
+            if payload is not None and self._gated:
+                try:
+                    self._ending.sent(payload)
+                except (LookupError, TypeError):
+                    self._cannot_read("an event lacks a part")
+        released = b"".join(passed)
+        self._held_bytes -= len(released)
+        return released
+
+    def _read(self, raw: bytes, parse: Callable[[bytes], Any]) -> Any:
+        try:
+            payload = parse(raw)
+            pieces = self._reader.read(payload) if payload is not None else None
+        except UnreadableError as error:
+            self._cannot_read(str(error))
+            return None
+        if pieces and self._gated:
+            self._gate.feed(pieces, self._events)
+        if pieces and self._watching:
+            self._watch.feed(pieces, self._events)
+        return payload
+
+    def _cannot_read(self, why: str) -> None:
+        self._unreadable = True
+        if self._fail_closed and self._gate.blocked is None:
+            self.close()
+            raise UnavailableError("upstream", f"The reply cannot be checked: {why}.")
+
+    def _limit_held(self, unsplit: int) -> None:
+        if self._held_bytes + unsplit > MOST_HELD_BYTES:
+            self._unreadable = True
+            self.close()
+            raise UnavailableError("upstream", "The reply is too large to hold for its checks.")
+
+    async def _judge(self) -> None:
+        await self._gate.judge(self._fail_closed)
+        if self._gate.failed and self._fail_closed and self._gate.blocked is None:
+            self.close()
+            raise UnavailableError("guard", "A reply guard failed.")
+
+    async def _block(self) -> None:
+        self.close()
+        if self._on_block:
+            await self._on_block(self.prompt)
+
+
+async def _once(body: bytes) -> AsyncIterator[bytes]:
+    yield body
