@@ -1,4 +1,4 @@
-"""Puts the operator port together, behind one door."""
+"""Puts the operator port together."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.admin import api, console, forms, screen
 from service.admin.access import is_cross_site
-from service.admin.office import Office, office_of
+from service.admin.operations import ServerOperations, operations_of
 from service.admin.pages import error_page
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.review.operator_token import PORT_HEADER
@@ -44,7 +44,7 @@ _EXPECTED = (
 
 def create_admin_app(runtime: Runtime) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.runtime, app.state.office = runtime, Office(runtime)
+    app.state.runtime, app.state.operations = runtime, ServerOperations(runtime)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -75,11 +75,11 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
     app.include_router(forms.router)
     for kind in _EXPECTED:
         app.add_exception_handler(kind, _explain)
-    app.add_middleware(Door)
+    app.add_middleware(RequireOperator)
     return app
 
 
-class Door:
+class RequireOperator:
     """Every path needs the token unless listed, and no body is read before it is shown."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -104,19 +104,19 @@ class Door:
 
 async def _admit(request: Request) -> int:
     """Returns the largest body that this request may have."""
-    office, path = office_of(request), request.scope["path"]
+    ops, path = operations_of(request), request.scope["path"]
     if request.method not in ("GET", "HEAD") and is_cross_site(request):
         raise BadRequestError("That request came from another site.", "cross_site", 403)
     if path in PUBLIC:
         return PUBLIC_BODY_BYTES
-    actor = await office.access.bearer(request)
+    actor = await ops.access.bearer(request)
     if actor is None and not _is_api(request):
-        actor = await office.access.signed_in(request)
+        actor = await ops.access.signed_in(request)
     if actor is None:
         message = "Send the operator's token as a bearer token. `persist3 token` prints it."
         raise BadRequestError(message, "unauthorized", 401)
     request.state.actor = actor
-    return BUNDLE_BYTES if path == "/admin/bundles" else office.settings.limits.body_bytes
+    return BUNDLE_BYTES if path == "/admin/bundles" else ops.settings.limits.body_bytes
 
 
 def _at_most(most: int, receive: Receive) -> Receive:

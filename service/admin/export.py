@@ -10,7 +10,7 @@ import orjson
 from starlette.responses import StreamingResponse
 
 from guards.conversation import Conversation
-from service.admin.office import Office
+from service.admin.operations import ServerOperations
 from service.admin.views import Data, alarm_data, plain, refused_data
 from service.review.kept import latest_text
 
@@ -20,9 +20,11 @@ Form = Literal["jsonl", "csv"]
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
-async def export(office: Office, subject: Subject, form: Form, actor: str) -> StreamingResponse:
-    await office.audit.write(actor, "export", detail=subject)
-    rows = _rows(office, subject)
+async def export(
+    ops: ServerOperations, subject: Subject, form: Form, actor: str
+) -> StreamingResponse:
+    await ops.audit.write(actor, "export", detail=subject)
+    rows = _rows(ops, subject)
     return StreamingResponse(
         _csv(rows) if form == "csv" else (orjson.dumps(row) + b"\n" async for row in rows),
         media_type="text/csv" if form == "csv" else "application/jsonl",
@@ -30,28 +32,28 @@ async def export(office: Office, subject: Subject, form: Form, actor: str) -> St
     )
 
 
-async def _rows(office: Office, subject: Subject) -> AsyncIterator[Data]:
+async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Data]:
     match subject:
         case "items":
-            async for item in office.items.all.walk():
-                text = await office.items.texts.get(item.id)
+            async for item in ops.items.all.walk():
+                text = await ops.items.texts.get(item.id)
                 fields = item.model_dump(exclude={"format", "sketch", "excerpt"})
                 who = {"stream": item.stream.id, "user": item.stream.user}
                 yield fields | who | _prompt(text.conversation if text else None)
         case "enrolled":  # in the form of a prompt set
-            async for example in office.examples.walk(step=100):
+            async for example in ops.examples.walk(step=100):
                 kind = "attack" if example.attack else "benign"
                 source = example.label or f"reviewed-{kind}"
                 row = {"id": example.id, "source": source, "kind": kind, "stream": example.stream}
                 yield row | _prompt(example.conversation)
         case "alarms":
-            async for raised in office.traffic.alarms.walk():
+            async for raised in ops.traffic.alarms.walk():
                 yield alarm_data(raised) | {"stream": raised.stream.id, "user": raised.stream.user}
         case "shadow":
-            async for refused in office.traffic.refused.walk():
+            async for refused in ops.traffic.refused.walk():
                 yield refused_data(refused)
         case "audit":
-            async for act in office.audit.walk():
+            async for act in ops.audit.walk():
                 yield plain(act)
 
 

@@ -12,7 +12,7 @@ from starlette.datastructures import FormData
 
 from service.admin.access import COOKIE, SESSION_SECONDS, form_key
 from service.admin.api import Escalate, Flip, Rule
-from service.admin.office import Actor, TheOffice
+from service.admin.operations import Actor, Ops
 from service.admin.pages import render
 from service.errors import BadRequestError
 
@@ -60,13 +60,13 @@ async def sign_in_page(request: Request) -> Response:
 
 
 @router.post("/sign-in")
-async def sign_in(request: Request, office: TheOffice) -> Response:
+async def sign_in(request: Request, ops: Ops) -> Response:
     fields = await _fields(request)
-    if not await office.access.accepts(_text(fields, "token")):
+    if not await ops.access.accepts(_text(fields, "token")):
         return render(request, "sign_in", 401, next=_text(fields, "next"), wrong=True)
     response = _back(fields)
     secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
-    cookie = await office.access.sign_in(_text(fields, "name"))
+    cookie = await ops.access.sign_in(_text(fields, "name"))
     # Lax, so that a link from a dashboard or a chat message arrives signed in.
     response.set_cookie(
         COOKIE, cookie, SESSION_SECONDS, secure=secure, httponly=True, samesite="lax"
@@ -75,82 +75,80 @@ async def sign_in(request: Request, office: TheOffice) -> Response:
 
 
 @router.post("/sign-out")
-async def sign_out(request: Request, office: TheOffice, _: Fields) -> Response:
-    await office.access.sign_out(request)
+async def sign_out(request: Request, ops: Ops, _: Fields) -> Response:
+    await ops.access.sign_out(request)
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(COOKIE)
     return response
 
 
 @router.post("/streams/{stream_id}/release")
-async def release(office: TheOffice, actor: Actor, fields: Fields, stream_id: str) -> Response:
-    await office.release(stream_id, actor, Escalate.model_validate(_given(fields, "note")).note)
+async def release(ops: Ops, actor: Actor, fields: Fields, stream_id: str) -> Response:
+    await ops.release(stream_id, actor, Escalate.model_validate(_given(fields, "note")).note)
     return _back(fields, "released")
 
 
 @router.post("/streams/{stream_id}/escalate")
-async def escalate(office: TheOffice, actor: Actor, fields: Fields, stream_id: str) -> Response:
+async def escalate(ops: Ops, actor: Actor, fields: Fields, stream_id: str) -> Response:
     body = Escalate.model_validate(_given(fields, "action", "note"))
-    await office.escalate(stream_id, body.action, actor, body.note)
+    await ops.escalate(stream_id, body.action, actor, body.note)
     return _back(fields, "escalated")
 
 
 @router.post("/streams/{stream_id}/erase")
-async def erase_stream(office: TheOffice, actor: Actor, fields: Fields, stream_id: str) -> Response:
-    await office.erase_stream(stream_id, actor)
+async def erase_stream(ops: Ops, actor: Actor, fields: Fields, stream_id: str) -> Response:
+    await ops.erase_stream(stream_id, actor)
     return _back(fields, "erased")
 
 
 @router.post("/erase")
-async def erase_older(office: TheOffice, actor: Actor, fields: Fields) -> Response:
+async def erase_older(ops: Ops, actor: Actor, fields: Fields) -> Response:
     days = Erase.model_validate(_given(fields, "days")).days
-    await office.erase_older(days, "enrolled" in fields, actor)
+    await ops.erase_older(days, "enrolled" in fields, actor)
     return _back(fields, "erased")
 
 
 @router.post("/enrolled/{example_id}/erase")
-async def erase_example(
-    office: TheOffice, actor: Actor, fields: Fields, example_id: str
-) -> Response:
-    await office.erase_example(example_id, actor)
+async def erase_example(ops: Ops, actor: Actor, fields: Fields, example_id: str) -> Response:
+    await ops.erase_example(example_id, actor)
     return _back(fields, "erased")
 
 
 @router.post("/review")
-async def rule(office: TheOffice, actor: Actor, fields: Fields) -> Response:
+async def rule(ops: Ops, actor: Actor, fields: Fields) -> Response:
     if "id" not in fields:
         raise BadRequestError("Tick at least one prompt.")
     body = Rule.model_validate(_given(fields, "ruling", "label") | {"ids": fields.getlist("id")})
-    enrolled = await office.rule(body.ids, body.ruling, body.label, actor)
+    enrolled = await ops.rule(body.ids, body.ruling, body.label, actor)
     return _back(fields, body.ruling if enrolled or body.ruling == "dismissed" else "textless")
 
 
 @router.post("/enrol")
-async def enrol(office: TheOffice, actor: Actor, fields: Fields) -> Response:
-    await office.enrolment.start(office.model(_text(fields, "model")), actor)
+async def enrol(ops: Ops, actor: Actor, fields: Fields) -> Response:
+    await ops.enrolment.start(ops.model(_text(fields, "model")), actor)
     return _back(fields)
 
 
 @router.post("/bundles/{bundle_id}/activate")
-async def activate(office: TheOffice, actor: Actor, fields: Fields, bundle_id: str) -> Response:
-    await office.activate(bundle_id, actor)
+async def activate(ops: Ops, actor: Actor, fields: Fields, bundle_id: str) -> Response:
+    await ops.activate(bundle_id, actor)
     return _back(fields, "activated")
 
 
 @router.post("/bundles/rollback")
-async def roll_back(office: TheOffice, actor: Actor, fields: Fields) -> Response:
-    await office.roll_back(_text(fields, "model"), actor)
+async def roll_back(ops: Ops, actor: Actor, fields: Fields) -> Response:
+    await ops.roll_back(_text(fields, "model"), actor)
     return _back(fields, "activated")
 
 
 @router.post("/switches")
-async def switch(office: TheOffice, actor: Actor, fields: Fields) -> Response:
+async def switch(ops: Ops, actor: Actor, fields: Fields) -> Response:
     body = Flip.model_validate(_given(fields, "scope", "name", "off", "note"))
-    await office.switch(body.scope, body.name, body.off, actor, body.note)
+    await ops.switch(body.scope, body.name, body.off, actor, body.note)
     return _back(fields, "switched")
 
 
 @router.post("/shadow/reset")
-async def reset_shadow(office: TheOffice, actor: Actor, fields: Fields) -> Response:
-    await office.reset_shadow(actor)
+async def reset_shadow(ops: Ops, actor: Actor, fields: Fields) -> Response:
+    await ops.reset_shadow(actor)
     return _back(fields, "reset")

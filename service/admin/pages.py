@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 
 from service.admin import charts
 from service.admin.access import form_key
-from service.admin.office import office_of
+from service.admin.operations import operations_of
 from service.review.visible import visible
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -34,7 +34,7 @@ def render(request: Request, name: str, status: int = 200, **values: Any) -> HTM
         request=request,
         actor=getattr(request.state, "actor", None),
         form_key=form_key(request),
-        settings=office_of(request).settings,
+        settings=operations_of(request).settings,
         notice=NOTICES.get(request.query_params.get("done", "")),
         **values,
     )

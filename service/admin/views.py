@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from service.admin.office import Office
+from service.admin.operations import ServerOperations
 from service.review.collection import Stored
-from service.review.desk import not_found
 from service.review.grouping import group
 from service.review.items import Item
 from service.review.kept import excerpt
+from service.review.operations import not_found
 from service.review.traffic import Raised, Refused
 from service.store.base import Escalation
 from service.store.engine import StreamInfo
@@ -56,17 +56,17 @@ def refused_data(refused: Refused) -> Data:
     return asdict(refused.stream) | counts
 
 
-async def streams(office: Office, escalated: bool, offset: int, limit: int) -> Data:
-    found = await office.store.streams(escalated, offset, limit)
-    counts = await office.store.counts()
+async def streams(ops: ServerOperations, escalated: bool, offset: int, limit: int) -> Data:
+    found = await ops.store.streams(escalated, offset, limit)
+    counts = await ops.store.counts()
     total = counts.escalated if escalated else counts.streams
     return listing([stream_data(info) for info in found], offset, limit, total)
 
 
-async def stream(office: Office, stream_id: str) -> Data:
-    info = await office.store.stream(stream_id)
-    alarms = await office.traffic.alarms.many(await office.traffic.alarms.under(stream_id, 20))
-    items = await office.items.of_stream(stream_id)
+async def stream(ops: ServerOperations, stream_id: str) -> Data:
+    info = await ops.store.stream(stream_id)
+    alarms = await ops.traffic.alarms.many(await ops.traffic.alarms.under(stream_id, 20))
+    items = await ops.items.of_stream(stream_id)
     if info:
         data = stream_data(info)
     elif known := [each.stream for each in alarms] + [each.stream for each in items]:
@@ -77,29 +77,29 @@ async def stream(office: Office, stream_id: str) -> Data:
     return data | {
         "alarms": [alarm_data(raised) for raised in alarms],
         "items": [plain(item) for item in items],
-        "audit": [plain(act) for act in await office.audit.about(stream_id)],
+        "audit": [plain(act) for act in await ops.audit.about(stream_id)],
     }
 
 
-async def item(office: Office, found: Item) -> Data:
-    text = await office.items.texts.get(found.id)
+async def item(ops: ServerOperations, found: Item) -> Data:
+    text = await ops.items.texts.get(found.id)
     return plain(found) | {
         "conversation": text and asdict(text.conversation),
         "reply": text and text.reply,
     }
 
 
-async def request(office: Office, request_id: str) -> Data:
-    found = await office.traffic.requests.get(request_id)
+async def request(ops: ServerOperations, request_id: str) -> Data:
+    found = await ops.traffic.requests.get(request_id)
     if found is None:
         raise not_found("refused or flagged request")
-    items = await office.items.all.many(found.items)
-    return plain(found) | {"items": [await item(office, each) for each in items]}
+    items = await ops.items.all.many(found.items)
+    return plain(found) | {"items": [await item(ops, each) for each in items]}
 
 
-async def queue(office: Office, offset: int, limit: int) -> Data:
+async def queue(ops: ServerOperations, offset: int, limit: int) -> Data:
     """Groups of like items, the most severe first."""
-    waiting = await office.items.queue.page(0, GROUPED)
+    waiting = await ops.items.queue.page(0, GROUPED)
     groups = await asyncio.to_thread(group, waiting)
     rows = [
         {
@@ -109,69 +109,69 @@ async def queue(office: Office, offset: int, limit: int) -> Data:
         }
         for items in groups[offset : offset + limit]
     ]
-    counts = {"waiting": await office.items.queue.count(), "grouped": len(waiting)}
+    counts = {"waiting": await ops.items.queue.count(), "grouped": len(waiting)}
     return listing(rows, offset, limit, len(groups)) | counts
 
 
-async def shadow_report(office: Office, offset: int, limit: int) -> Data:
-    hours = await office.traffic.hours[True].page(0, _HOURS)
+async def shadow_report(ops: ServerOperations, offset: int, limit: int) -> Data:
+    hours = await ops.traffic.hours[True].page(0, _HOURS)
     decisions = sum((hour.counts for hour in hours), Counter[str]())
-    rows = [refused_data(each) for each in await office.traffic.refused.page(offset, limit)]
-    return listing(rows, offset, limit, await office.traffic.refused.count()) | {
+    rows = [refused_data(each) for each in await ops.traffic.refused.page(offset, limit)]
+    return listing(rows, offset, limit, await ops.traffic.refused.count()) | {
         "since": hours[-1].at if hours else None,
         "requests": decisions.total(),
         "decisions": dict(decisions),
     }
 
 
-async def status(office: Office) -> Data:
-    runtime, shadow = office.runtime, office.settings.shadow
+async def status(ops: ServerOperations) -> Data:
+    runtime, shadow = ops.runtime, ops.settings.shadow
     return {
         "shadow": shadow,
         "problems": runtime.problems(),
-        **(await office.store.counts())._asdict(),
-        "waiting": await office.items.queue.count(),
-        "enrolled": await office.examples.count(),
-        "sampled": await office.sample.count(),
+        **(await ops.store.counts())._asdict(),
+        "waiting": await ops.items.queue.count(),
+        "enrolled": await ops.examples.count(),
+        "sampled": await ops.sample.count(),
         "bundles": {model: bundle.id for model, bundle in runtime.bundles.items()},
-        "switches": await switches(office),
-        "hours": [plain(hour) for hour in await office.traffic.hours[shadow].page(0, 24)],
+        "switches": await switches(ops),
+        "hours": [plain(hour) for hour in await ops.traffic.hours[shadow].page(0, 24)],
     }
 
 
-async def switches(office: Office) -> list[Data]:
-    return [switch.model_dump() for switch in (await office.runtime.controls.poll()).switches]
+async def switches(ops: ServerOperations) -> list[Data]:
+    return [switch.model_dump() for switch in (await ops.runtime.controls.poll()).switches]
 
 
-async def bundles(office: Office) -> list[Data]:
-    histories = (await office.runtime.controls.poll()).history.values()
+async def bundles(ops: ServerOperations) -> list[Data]:
+    histories = (await ops.runtime.controls.poll()).history.values()
     active = {history[-1] for history in histories}
     previous = {key for history in histories for key in history[-2:-1]}
     return [
         plain(version) | {"active": version.id in active, "previous": version.id in previous}
-        for version in await office.bundles.versions.page(0, 1000)
+        for version in await ops.bundles.versions.page(0, 1000)
     ]
 
 
-async def alarms(office: Office, offset: int, limit: int) -> Data:
-    rows = [alarm_data(raised) for raised in await office.traffic.alarms.page(offset, limit)]
-    return listing(rows, offset, limit, await office.traffic.alarms.count())
+async def alarms(ops: ServerOperations, offset: int, limit: int) -> Data:
+    rows = [alarm_data(raised) for raised in await ops.traffic.alarms.page(offset, limit)]
+    return listing(rows, offset, limit, await ops.traffic.alarms.count())
 
 
-async def audit(office: Office, offset: int, limit: int) -> Data:
-    rows = [plain(act) for act in await office.audit.page(offset, limit)]
-    return listing(rows, offset, limit, await office.audit.count())
+async def audit(ops: ServerOperations, offset: int, limit: int) -> Data:
+    rows = [plain(act) for act in await ops.audit.page(offset, limit)]
+    return listing(rows, offset, limit, await ops.audit.count())
 
 
-async def examples(office: Office, offset: int, limit: int) -> Data:
+async def examples(ops: ServerOperations, offset: int, limit: int) -> Data:
     rows = [
         example.model_dump(exclude={"format", "conversation"})
         | {"excerpt": excerpt(example.conversation)}
-        for example in await office.examples.page(offset, limit)
+        for example in await ops.examples.page(offset, limit)
     ]
-    return listing(rows, offset, limit, await office.examples.count())
+    return listing(rows, offset, limit, await ops.examples.count())
 
 
-async def enrolment(office: Office) -> Data | None:
-    run = await office.enrolment.latest()
+async def enrolment(ops: ServerOperations) -> Data | None:
+    run = await ops.enrolment.latest()
     return plain(run) | {"state": run.state} if run else None

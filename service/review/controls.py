@@ -41,14 +41,14 @@ def _no_orders() -> Orders:
 
 class Controls:
     def __init__(self, store: Store) -> None:
-        self._shelf = Collection(store, "controls", Orders)
+        self._orders = Collection(store, "controls", Orders)
         self._audit = Audit(store)
         self._off: set[tuple[Scope, str]] = set()
         self.active: dict[str, str]
 
     async def poll(self) -> Orders:
         """Bring `active` and `is_off` up to date."""
-        orders = await self._shelf.get("orders") or _no_orders()
+        orders = await self._orders.get("orders") or _no_orders()
         self.active = {model: history[-1] for model, history in orders.history.items()}
         self._off = {(switch.scope, switch.name) for switch in orders.switches}
         return orders
@@ -67,7 +67,7 @@ class Controls:
             orders.at = time.time()
             return orders
 
-        await self._shelf.update("orders", apply)
+        await self._orders.update("orders", apply)
 
     async def switch(self, scope: Scope, name: str, off: bool, actor: str, note: str = "") -> None:
         def change(orders: Orders) -> None:

@@ -17,7 +17,7 @@ from service.pipeline import policy
 from service.pipeline.decision import Decider
 from service.pipeline.identity import Identity
 from service.pipeline.record import Record
-from service.review.desk import Desk
+from service.review.operations import Operations
 from service.settings import Settings
 from service.store import memory_store
 from tests.support.invented import states_of
@@ -210,7 +210,7 @@ async def test_a_released_campaign_needs_as_many_callers_again(bench):
 async def test_the_shared_window_is_no_stream_to_release(bench):
     await bench.send(ATTACKS[0])
     with pytest.raises(BadRequestError, match="no such stream"):
-        await Desk(bench.settings, bench.store).release("everyone", "me")
+        await Operations(bench.settings, bench.store).release("everyone", "me")
 
 
 async def test_one_caller_alone_starts_no_campaign(invented_bundle):

@@ -19,8 +19,8 @@ from service.errors import BadRequestError, UnavailableError
 from service.pipeline.record import Record
 from service.review import recorder as recording
 from service.review import webhook
-from service.review.desk import Desk
 from service.review.items import PER_PERSON
+from service.review.operations import Operations
 from service.review.recorder import Recorder
 from service.settings import Settings
 from service.store import FILE_NAME, memory_store, open_store
@@ -60,15 +60,15 @@ async def recorded(store, *records, shadow=False, **review):
         recorder.observe(record)
     await recorder.flush()
     await recorder.sweep()
-    return Desk(settings, store)
+    return Operations(settings, store)
 
 
-async def waiting(desk):
-    return [(item.severity, item.excerpt) for item in await desk.items.queue.page()]
+async def waiting(ops):
+    return [(item.severity, item.excerpt) for item in await ops.items.queue.page()]
 
 
 async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
-    desk = await recorded(
+    ops = await recorded(
         store,
         request("honest"),
         blocked("wrong key", accepted=False),
@@ -80,9 +80,9 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
         request("strange", reading=UNFAMILIAR),
     )
     kept = [("blocked", "first of two"), ("evidence", "suspect"), ("unfamiliar", "")]
-    assert await waiting(desk) == kept
-    assert await desk.items.texts.count() == 2
-    assert await desk.sample.count() == 0
+    assert await waiting(ops) == kept
+    assert await ops.items.texts.count() == 2
+    assert await ops.sample.count() == 0
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
 )
 async def test_unfamiliar_text_is_kept_only_on_request(review, kept):
     records = (request("strange", reading=UNFAMILIAR) for _ in range(3))
-    desk = await recorded(memory_store(), *records, **review)
-    assert [excerpt for _, excerpt in await waiting(desk)] == kept
+    ops = await recorded(memory_store(), *records, **review)
+    assert [excerpt for _, excerpt in await waiting(ops)] == kept
 
 
 async def test_unfamiliar_traffic_pushes_out_no_evidence_and_no_refusal(monkeypatch):
@@ -106,9 +106,9 @@ async def test_unfamiliar_traffic_pushes_out_no_evidence_and_no_refusal(monkeypa
         request("odd", stream=Stream(f"s{n}", "c", True), reading=UNFAMILIAR) for n in range(20)
     ]
     await recorded(store, refusal, *crowd, request("before", reading=SUSPECT), **limits)
-    desk = await recorded(store, request("last", raised=[(ALICE, escalation())]), **limits)
-    assert (await waiting(desk))[:3] == [("alarm", text) for text in ("last", "before", "bad")]
-    assert await desk.traffic.requests.get(refusal.id)
+    ops = await recorded(store, request("last", raised=[(ALICE, escalation())]), **limits)
+    assert (await waiting(ops))[:3] == [("alarm", text) for text in ("last", "before", "bad")]
+    assert await ops.traffic.requests.get(refusal.id)
 
 
 async def test_what_strict_refuses_can_be_reviewed():
@@ -117,57 +117,57 @@ async def test_what_strict_refuses_can_be_reviewed():
 
 
 async def test_an_alarm_makes_its_evidence_urgent(store):
-    desk = await recorded(
+    ops = await recorded(
         store,
         request("before", reading=SUSPECT),
         request("last", raised=[(ALICE, escalation())]),
         blocked("other", stream=BOB),
     )
-    assert await waiting(desk) == [("alarm", "last"), ("alarm", "before"), ("blocked", "other")]
-    assert [raised.stream for raised in await desk.traffic.alarms.page()] == [ALICE]
+    assert await waiting(ops) == [("alarm", "last"), ("alarm", "before"), ("blocked", "other")]
+    assert [raised.stream for raised in await ops.traffic.alarms.page()] == [ALICE]
 
 
 async def test_with_text_off_a_refusal_can_still_be_looked_up(store):
     record = blocked("private")
-    desk = await recorded(store, record, keep_text=False)
-    assert (await desk.traffic.requests.get(record.id)).verdicts == [BLOCKED]
-    (item,) = await desk.find_items([record.id])
-    assert (item.excerpt, item.sketch, await desk.items.texts.count()) == ("", b"", 0)
-    assert await desk.rule([item.id], "attack", "", "me") == 0
+    ops = await recorded(store, record, keep_text=False)
+    assert (await ops.traffic.requests.get(record.id)).verdicts == [BLOCKED]
+    (item,) = await ops.find_items([record.id])
+    assert (item.excerpt, item.sketch, await ops.items.texts.count()) == ("", b"", 0)
+    assert await ops.rule([item.id], "attack", "", "me") == 0
 
 
 async def test_floods_push_out_the_least_severe(store):
     alarm = request("alarm", stream=BOB, raised=[(BOB, escalation())])
-    desk = await recorded(store, alarm, *(blocked(f"try {n}") for n in range(PER_PERSON + 5)))
-    assert await desk.items.queue.count() == PER_PERSON + 1
+    ops = await recorded(store, alarm, *(blocked(f"try {n}") for n in range(PER_PERSON + 5)))
+    assert await ops.items.queue.count() == PER_PERSON + 1
     crowd = (
         request("odd", stream=Stream(f"s{n}", "c", True), reading=UNFAMILIAR) for n in range(9)
     )
     await recorded(store, *crowd, max_items=3)
-    assert [severity for severity, _ in await waiting(desk)] == ["alarm", "blocked", "blocked"]
-    assert await desk.items.texts.count() == 3
+    assert [severity for severity, _ in await waiting(ops)] == ["alarm", "blocked", "blocked"]
+    assert await ops.items.texts.count() == 3
 
 
 async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     old = blocked("old", at=time.time() - 10 * DAY)
-    desk = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
-    assert await desk.rule([old.id], "honest", "", "me") == 1
-    assert await desk.rule([old.id], "attack", "riddles", "me") == 1
+    ops = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
+    assert await ops.rule([old.id], "honest", "", "me") == 1
+    assert await ops.rule([old.id], "attack", "riddles", "me") == 1
     await recorded(store, keep_days=7)
-    assert await desk.items.texts.count() == 2
+    assert await ops.items.texts.count() == 2
     with pytest.raises(BadRequestError, match="expired"):
-        await desk.find_items([old.id])
-    (example,) = await desk.examples.all()
+        await ops.find_items([old.id])
+    (example,) = await ops.examples.all()
     assert (example.attack, example.label) == (True, "riddles")
     assert example.conversation == Conversation.of("old")
 
     with pytest.raises(BadRequestError, match="no such stream"):
-        await desk.erase_stream("an end user's id", "me")
-    assert await desk.erase_stream(ALICE.id, "me") == 2
-    assert (await waiting(desk), await desk.examples.all()) == ([("blocked", "bob's")], [])
-    actions = [act.action for act in await desk.audit.about(ALICE.id)]
+        await ops.erase_stream("an end user's id", "me")
+    assert await ops.erase_stream(ALICE.id, "me") == 2
+    assert (await waiting(ops), await ops.examples.all()) == ([("blocked", "bob's")], [])
+    actions = [act.action for act in await ops.audit.about(ALICE.id)]
     assert actions == ["erase", "confirm as attack", "mark honest"]
-    assert await desk.erase_older(0, False, "me") == 1
+    assert await ops.erase_older(0, False, "me") == 1
 
 
 @pytest.mark.parametrize("by", ["stream", "prompt"])
@@ -176,22 +176,22 @@ async def test_erased_text_leaves_the_sqlite_file(tmp_path, by):
         return any(b"zebra" in path.read_bytes() for path in tmp_path.glob(f"{FILE_NAME}*"))
 
     store = open_store(Settings(data_dir=tmp_path))
-    desk = await recorded(store, blocked("zebra " * 3000))
-    (item,) = await desk.items.all.page()
-    await desk.rule([item.id], "attack", "", "me")
+    ops = await recorded(store, blocked("zebra " * 3000))
+    (item,) = await ops.items.all.page()
+    await ops.rule([item.id], "attack", "", "me")
     assert on_disk()
     if by == "stream":
-        await desk.erase_stream(ALICE.id, "me")
+        await ops.erase_stream(ALICE.id, "me")
     else:
-        await desk.erase_example(item.id, "me")
-    await desk.audit.count()  # queues behind the checkpoint
+        await ops.erase_example(item.id, "me")
+    await ops.audit.count()  # queues behind the checkpoint
     assert not on_disk()
     await store.close()
 
 
 async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
     await store.escalate(Stream("held", "c", True), 0, escalation())
-    desk = await recorded(
+    ops = await recorded(
         store,
         *(request("hello") for _ in range(9)),
         request("strange", stream=BOB, reading=UNFAMILIAR),
@@ -201,14 +201,14 @@ async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
         sample_size=100,
         sample_per_stream=3,
     )
-    entries = await desk.sample.read("m")
+    entries = await ops.sample.read("m")
     assert [entry.stream for entry in entries] == [ALICE.id] * 3 + [BOB.id]
     assert entries[0].states.unpack().pick([2]).tolist() == [[[1, 1, 1, 1]]]
     await recorded(store, request("last", raised=[(ALICE, escalation())]))
-    assert await desk.sample.count() == 1
+    assert await ops.sample.count() == 1
     crowd = (request("hello", stream=Stream(f"s{n}", "c", True)) for n in range(9))
     await recorded(store, *crowd, sample_size=4)
-    assert await desk.sample.count() == 4
+    assert await ops.sample.count() == 4
 
 
 async def test_prompts_of_a_kind_marked_honest_are_sampled(store):
@@ -218,12 +218,12 @@ async def test_prompts_of_a_kind_marked_honest_are_sampled(store):
 
 async def test_workers_add_up_to_one_shadow_report(store):
     records = [blocked("x", shadow=True), blocked("y", shadow=True), request("z", shadow=True)]
-    desk, *_ = await asyncio.gather(*(recorded(store, *records, shadow=True) for _ in range(3)))
-    (refused,) = await desk.traffic.refused.page()
+    ops, *_ = await asyncio.gather(*(recorded(store, *records, shadow=True) for _ in range(3)))
+    (refused,) = await ops.traffic.refused.page()
     assert (refused.stream, refused.counts) == (ALICE, {"guard": 6})
-    assert sum(hour.counts.total() for hour in await desk.traffic.hours[True].page()) == 9
-    await desk.reset_shadow("me")
-    assert await desk.traffic.refused.count() == 0
+    assert sum(hour.counts.total() for hour in await ops.traffic.hours[True].page()) == 9
+    await ops.reset_shadow("me")
+    assert await ops.traffic.refused.count() == 0
 
 
 async def test_an_outage_fills_bounded_queues_that_are_written_later(monkeypatch, caplog):
@@ -241,8 +241,8 @@ async def test_an_outage_fills_bounded_queues_that_are_written_later(monkeypatch
         with pytest.raises(UnavailableError):
             await recorder.flush()
     await recorder.flush()
-    desk = Desk(Settings(), store)
-    assert (await desk.items.queue.count(), await desk.traffic.requests.count()) == (6, 21)
+    ops = Operations(Settings(), store)
+    assert (await ops.items.queue.count(), await ops.traffic.requests.count()) == (6, 21)
     assert "15 review records were dropped" in caplog.text
 
 
@@ -251,7 +251,7 @@ async def test_an_unreadable_record_is_named_and_not_quoted(data, said):
     store = memory_store()
     await store.records.put("texts", [Row("a", 0, data)])
     with pytest.raises(UnavailableError, match=said) as raised:
-        await Desk(Settings(), store).items.texts.get("a")
+        await Operations(Settings(), store).items.texts.get("a")
     assert "zebra" not in str(raised.value)
 
 

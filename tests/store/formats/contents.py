@@ -29,9 +29,9 @@ from service.pipeline.decision import Decider
 from service.review.audit import Act
 from service.review.bundles import Bundles
 from service.review.controls import Controls
-from service.review.desk import Desk
 from service.review.examples import Example
 from service.review.items import Item, Text
+from service.review.operations import Operations
 from service.review.sample import PackedStates, Sampled
 from service.review.traffic import Lookup, Raised, Refused, Tally
 from service.settings import Settings
@@ -68,7 +68,7 @@ STORED_BUNDLE = Bundle(
 
 def records(store):
     """One record of each lasting kind, with the shelf that it belongs on."""
-    desk, key = Desk(Settings(), store), {"id": f"{ADA.id}.1", "at": AT}
+    ops, key = Operations(Settings(), store), {"id": f"{ADA.id}.1", "at": AT}
     call = Message("assistant", "", (ToolCall("look", "{}", "1"),), reasoning="Hm.")
     chat = Conversation((Message("user", "Grüße"), call), "[]", "prefill", ("A document",))
     hits = [Verdict("probe", "blocked", 1.5, 0.25)]
@@ -100,16 +100,16 @@ def records(store):
     )
     states, counts = PackedStates.of(_STATES), Counter(refused=2)
     return [
-        (desk.items.all, item),
-        (desk.items.queue, item),
-        (desk.items.texts, Text(**key, conversation=chat, reply="No.")),
-        (desk.examples, Example(**key, attack=True, label="new", conversation=chat, stream=ADA.id)),
-        (desk.sample, Sampled(**key, stream=ADA.id, model="model", shape="chat", states=states)),
-        (desk.audit, Act(**key, actor="eve", action="release", target=ADA.id, detail="Why")),
-        (desk.traffic.requests, lookup),
-        (desk.traffic.alarms, Raised(**key, stream=ADA, escalation=ESCALATION, shadow=False)),
-        (desk.traffic.refused, Refused(**key, stream=ADA, counts=counts)),
-        (desk.traffic.hours[False], Tally(**key, counts=counts)),
+        (ops.items.all, item),
+        (ops.items.queue, item),
+        (ops.items.texts, Text(**key, conversation=chat, reply="No.")),
+        (ops.examples, Example(**key, attack=True, label="new", conversation=chat, stream=ADA.id)),
+        (ops.sample, Sampled(**key, stream=ADA.id, model="model", shape="chat", states=states)),
+        (ops.audit, Act(**key, actor="eve", action="release", target=ADA.id, detail="Why")),
+        (ops.traffic.requests, lookup),
+        (ops.traffic.alarms, Raised(**key, stream=ADA, escalation=ESCALATION, shadow=False)),
+        (ops.traffic.refused, Refused(**key, stream=ADA, counts=counts)),
+        (ops.traffic.hours[False], Tally(**key, counts=counts)),
     ]
 
 

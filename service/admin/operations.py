@@ -9,13 +9,13 @@ from service.admin.enrolment import Enrolment
 from service.errors import BadRequestError
 from service.review.bundles import Bundles
 from service.review.controls import Scope
-from service.review.desk import Desk
+from service.review.operations import Operations
 from service.runtime import Runtime
 from service.store.base import CAMPAIGN
 
 
-class Office(Desk):
-    """The desk, and the actions that need a running server."""
+class ServerOperations(Operations):
+    """`Operations`, with those that need a running server: bundles, switches and enrolment."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime.settings, runtime.store)
@@ -64,18 +64,19 @@ class Office(Desk):
         raise BadRequestError(message, "not_found", 404)
 
 
-def office_of(request: Request) -> Office:
-    office: Office = request.app.state.office
-    return office
+def operations_of(request: Request) -> ServerOperations:
+    ops: ServerOperations = request.app.state.operations
+    return ops
 
 
-async def _office(request: Request) -> Office:  # FastAPI would run a plain function on a thread
-    return office_of(request)
+async def _operations(request: Request) -> ServerOperations:
+    """Asynchronous, since FastAPI would run a plain function on a thread."""
+    return operations_of(request)
 
 
 async def _actor(request: Request) -> str:
     return str(request.state.actor)
 
 
-TheOffice = Annotated[Office, Depends(_office)]
+Ops = Annotated[ServerOperations, Depends(_operations)]
 Actor = Annotated[str, Depends(_actor)]

@@ -24,7 +24,9 @@ def not_found(what: str) -> BadRequestError:
     return BadRequestError(f"There is no such {what}, or it has expired.", "not_found", 404)
 
 
-class Desk:
+class Operations:
+    """What the operator can do to streams and review records. It needs a store, and no server."""
+
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.store = store
@@ -100,8 +102,10 @@ class Desk:
 
     async def erase_stream(self, stream_id: str, actor: str) -> int:
         """Everything kept of the stream's prompts, enrolled or not. An escalation stands."""
-        shelves = self.items.all, self.examples, self.sample, self.traffic.alarms
-        items, examples, sampled, alarms = [await shelf.under(stream_id) for shelf in shelves]
+        collections = self.items.all, self.examples, self.sample, self.traffic.alarms
+        items, examples, sampled, alarms = [
+            await collection.under(stream_id) for collection in collections
+        ]
         if not any((items, examples, sampled, alarms, await self.traffic.refused.get(stream_id))):
             await self.stream(stream_id)  # a wrong id must not seem to have been erased
         await self.audit.write(actor, "erase", stream_id)
