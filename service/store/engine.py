@@ -15,6 +15,7 @@ FORMAT = 1
 MOST_CLOSED = 256  # refused conversations remembered for one stream; the oldest go first
 BATCH = 500  # rows that one housekeeping step may touch, so that no request waits long behind it
 DAY = 86400
+SPACES = "live", "shadow"  # shadow mode has streams of its own
 
 # Newest first, but for "expiring", where the soonest comes first.
 Index = Literal["seen", "escalated", "campaigns", "expiring"]
@@ -71,6 +72,9 @@ class Streams(Protocol):
         """Start a new epoch with nothing held against the stream, unless `epoch` is stale."""
 
     async def clear_windows(self, stream_id: str) -> None: ...
+
+    async def erase_user(self, stream_id: str) -> bool:
+        """Remove the end user's id from the stream, in every space. Whether there was one."""
 
     async def get(self, stream_id: str) -> StreamInfo | None: ...
 

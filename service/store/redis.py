@@ -18,6 +18,7 @@ from service.store.base import Entry, Escalation, Stream, StreamState, Window, i
 from service.store.engine import (
     BATCH,
     DAY,
+    SPACES,
     Caps,
     Counts,
     Index,
@@ -41,7 +42,7 @@ class RedisStreams:
         self._link = link
         self._caps = caps
         self._idle = caps.idle_days * DAY
-        self._stream = f"persist3:{space}:stream:"
+        self._stream = _stream_prefix(space)
         self._index = f"persist3:{{{space}}}:"
         self._census = self._index + "seen", self._index + "credentials"
         self._ample = "", 0.0  # a credential far from its caps, and until when to trust that
@@ -117,6 +118,10 @@ class RedisStreams:
 
     async def clear_windows(self, stream_id: str) -> None:
         await self._link.run(scripts.CLEAR_WINDOWS, [self._stream + stream_id], 0, 0)
+
+    async def erase_user(self, stream_id: str) -> bool:
+        keys = [_stream_prefix(space) + stream_id for space in SPACES]
+        return any([await self._link.run_replicated(scripts.ERASE_USER, [key]) for key in keys])
 
     async def get(self, stream_id: str) -> StreamInfo | None:
         fields = await self._link.call("HMGET", self._stream + stream_id, *_INFO)
@@ -206,6 +211,10 @@ class RedisRecords:
     async def surplus(self, collection: str, below: float, keep: int) -> list[str]:
         found = await self._link.run(scripts.SURPLUS, _keys(collection), below, keep, BATCH)
         return [key.decode() for key in found]
+
+
+def _stream_prefix(space: str) -> str:
+    return f"persist3:{space}:stream:"
 
 
 def _keys(collection: str) -> list[str]:

@@ -91,6 +91,14 @@ return state[5]
 
 CLEAR_WINDOWS = Script(f"{_STREAM} drop_windows(math.huge)")
 
+# Deletes before it writes, since a full Redis lets such a script finish.
+ERASE_USER = Script("""
+local who = cjson.decode(redis.call('HGET', KEYS[1], 'who') or '[]')
+if type(who[3]) ~= 'string' then return 0 end
+redis.call('HDEL', KEYS[1], 'who')
+return redis.call('HSET', KEYS[1], 'who', cjson.encode({who[1], who[2], cjson.null}))
+""")
+
 DROP_UNLESS_ESCALATED = """
 if redis.call('HEXISTS', KEYS[1], 'escalation') == 0 then return redis.call('DEL', KEYS[1]) end
 redis.call('HDEL', KEYS[1], 'indexed')

@@ -18,6 +18,7 @@ from service.store.engine import (
     BATCH,
     DAY,
     MOST_CLOSED,
+    SPACES,
     Caps,
     Counts,
     Index,
@@ -139,6 +140,13 @@ class SqliteStreams:
         await self._file.for_request(
             lambda db: db.execute(f"DELETE FROM windows {_ONE}", (self._space, stream_id)).rowcount,
             "write",
+        )
+
+    async def erase_user(self, stream_id: str) -> bool:
+        query = f"UPDATE streams SET user = NULL {_ONE} AND user NOTNULL"
+        keys = [(space, stream_id) for space in SPACES]
+        return await self._file.for_operator(
+            lambda db: db.executemany(query, keys).rowcount > 0, "durable"
         )
 
     async def get(self, stream_id: str) -> StreamInfo | None:

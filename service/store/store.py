@@ -45,6 +45,7 @@ class Store:
         self.close = close
         self.append = streams.append
         self.close_conversation = streams.close_conversation
+        self.erase_user = streams.erase_user
         self.knows_credential = streams.knows_credential
 
     async def secret(self, name: str = "hash key") -> bytes:
