@@ -101,7 +101,7 @@ class Operations:
         return enrolled
 
     async def erase_stream(self, stream_id: str, actor: str) -> int:
-        """Everything kept of the stream's prompts, enrolled or not. An escalation stands."""
+        """The end user's id, and all that is kept of their prompts. An escalation stands."""
         collections = self.items.all, self.examples, self.sample, self.traffic.alarms
         items, examples, sampled, alarms = [
             await collection.under(stream_id) for collection in collections
@@ -114,6 +114,7 @@ class Operations:
         await self.sample.delete(sampled)
         await self.traffic.alarms.delete(alarms)
         await self.traffic.refused.delete([stream_id])
+        await self.store.erase_user(stream_id)
         await self.store.sweep()
         return len({*items, *examples})
 

@@ -189,6 +189,17 @@ async def test_erased_text_leaves_the_sqlite_file(tmp_path, by):
     await store.close()
 
 
+async def test_an_erased_id_leaves_the_sqlite_file(tmp_path):
+    store = open_store(Settings(data_dir=tmp_path))
+    await store.escalate(ALICE, 0, escalation())
+    record = blocked("x", raised=[(ALICE, escalation())], shadow=True)
+    operations = await recorded(store, record, shadow=True)
+    await operations.erase_stream(ALICE.id, "me")
+    await operations.audit.count()  # queues behind the checkpoint
+    assert not any(b"alice" in path.read_bytes() for path in tmp_path.glob(f"{FILE_NAME}*"))
+    await store.close()
+
+
 async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
     await store.escalate(Stream("held", "c", True), 0, escalation())
     ops = await recorded(

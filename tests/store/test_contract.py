@@ -230,6 +230,21 @@ async def test_shadow_streams_stay_apart_and_records_do_not(replica):
     assert await shadow.secret() == await live.secret()
 
 
+async def test_an_erased_user_leaves_both_modes_and_stays_escalated(replica):
+    live, shadow, raised = replica(), replica(shadow=True), escalation()
+    for store in (live, shadow):
+        await store.escalate(ALICE, 0, raised)
+        await store.append(BOB, 0, "w", entry(1), 3)
+    assert await live.erase_user(ALICE.id)
+    for store in (live, shadow):
+        info = await store.stream(ALICE.id)
+        assert (info.stream, info.standing.escalation) == (Stream(ALICE.id, "c0de", True), raised)
+        assert (await store.stream(BOB.id)).stream == BOB
+    assert not await live.erase_user(ALICE.id)
+    assert not await live.erase_user("nobody")
+    assert await live.stream("nobody") is None
+
+
 async def test_records(store):
     records = store.records
     await records.put(
