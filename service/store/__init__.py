@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from service.store.engine import Caps
+from service.store.engine import SPACES, Caps
 from service.store.sqlite import SqliteRecords, SqliteStreams
 from service.store.sqlite_file import SqliteFile
 from service.store.store import Store
@@ -18,17 +18,17 @@ FILE_NAME = "state.sqlite3"
 
 def open_store(settings: "Settings") -> Store:
     """Shadow mode has streams of its own, and shares the records."""
-    space = "shadow" if settings.shadow else "live"
+    spaces = SPACES[::-1] if settings.shadow else SPACES
     deadline = settings.deadlines.store
     if settings.redis is None:
-        return _sqlite(settings.data_dir / FILE_NAME, deadline, space, settings.streams)
+        return _sqlite(settings.data_dir / FILE_NAME, deadline, spaces, settings.streams)
 
     # Importing the client takes a tenth of a second.
     from service.store.redis import RedisRecords, RedisStreams
     from service.store.redis_link import RedisLink
 
     link = RedisLink(settings.redis.get_secret_value(), deadline)
-    streams = RedisStreams(link, space, settings.streams)
+    streams = [RedisStreams(link, space, settings.streams) for space in spaces]
     return Store(streams, RedisRecords(link), settings.streams, link.close)
 
 
@@ -36,9 +36,10 @@ def memory_store(caps: Caps | None = None) -> Store:
     """For `replay` and `evaluate`: the SQLite store, with no file."""
     from service.settings import Streams
 
-    return _sqlite(None, 0, "live", caps or Streams())
+    return _sqlite(None, 0, SPACES, caps or Streams())
 
 
-def _sqlite(path: Path | None, deadline: float, space: str, caps: Caps) -> Store:
+def _sqlite(path: Path | None, deadline: float, spaces: tuple[str, str], caps: Caps) -> Store:
     file = SqliteFile(path, deadline)
-    return Store(SqliteStreams(file, space, caps), SqliteRecords(file), caps, file.close)
+    streams = [SqliteStreams(file, space, caps) for space in spaces]
+    return Store(streams, SqliteRecords(file), caps, file.close)

@@ -49,6 +49,9 @@ class StreamState:
     escalation: Escalation | None = None
     closed: frozenset[bytes] = frozenset()  # marks of the stream's refused conversations
 
+    def same_escalation(self, other: "StreamState") -> bool:
+        return (self.epoch, self.escalation) == (other.epoch, other.escalation)
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:

@@ -14,6 +14,7 @@ from service.store.base import MARK_SIZE, Entry, Escalation, Stream, StreamState
 FORMAT = 1
 MOST_CLOSED = 256  # refused conversations remembered for one stream; the oldest go first
 BATCH = 500  # rows that one housekeeping step may touch, so that no request waits long behind it
+SCAN = 5000  # rows that one step of a search through all streams may read
 DAY = 86400
 SPACES = "live", "shadow"  # shadow mode has streams of its own
 
@@ -68,21 +69,34 @@ class Streams(Protocol):
 
     async def close_conversation(self, stream: Stream, epoch: int, mark: bytes) -> None: ...
 
-    async def release(self, stream_id: str, epoch: int | None) -> None:
-        """Start a new epoch with nothing held against the stream, unless `epoch` is stale."""
+    async def release(self, stream_id: str, seen: StreamState | None) -> bool:
+        """Start a new epoch with nothing held against the stream.
+
+        Does nothing, and returns false, if its epoch or escalation is no longer the one `seen`.
+        """
+
+    async def touch(self, times: Sequence[tuple[str, float]]) -> None:
+        """Move these streams' `last_seen` forward. Makes no stream."""
 
     async def clear_windows(self, stream_id: str) -> None: ...
 
     async def erase_user(self, stream_id: str) -> bool:
         """Remove the end user's id from the stream, in every space. Whether there was one."""
 
-    async def get(self, stream_id: str) -> StreamInfo | None: ...
+    async def many(self, stream_ids: Sequence[str]) -> list[StreamInfo]:
+        """Those that exist, of at most `BATCH`, in any order."""
 
     async def page(self, index: Index, offset: int, limit: int) -> list[StreamInfo]: ...
 
     async def counts(self) -> Counts: ...
 
     async def knows_credential(self, credential: str) -> bool: ...
+
+    async def credentials(self) -> dict[str, int]:
+        """How many streams each credential has."""
+
+    async def seen_under(self, credential: str) -> dict[str, float]:
+        """When each of a credential's streams was last seen, by id."""
 
     async def sweep(self) -> int:
         """Forget a batch of streams that are idle or past the cap, but no escalated one."""

@@ -6,6 +6,7 @@ written and leaves them after its release, so a crash can leave a spare ticket, 
 but never an escalation that is not listed.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from service.store.base import Entry, Escalation, Stream, StreamState, Window, i
 from service.store.engine import (
     BATCH,
     DAY,
+    SCAN,
     SPACES,
     Caps,
     Counts,
@@ -110,11 +112,25 @@ class RedisStreams:
         if await self._link.run(scripts.CLOSE, [key], *self._about(stream), epoch, mark):
             await self._list(stream)
 
-    async def release(self, stream_id: str, epoch: int | None) -> None:
-        values = time.time(), self._idle, "", "" if epoch is None else epoch
+    async def release(self, stream_id: str, seen: StreamState | None) -> bool:
         key = self._stream + stream_id
-        if ticket := await self._link.run_replicated(scripts.RELEASE, [key], *values):
+        epoch, escalation = await self._link.call("HMGET", key, "epoch", "escalation")
+        if epoch is None:
+            return False
+        if seen and not unpack_standing(int(epoch), escalation, None).same_escalation(seen):
+            return False
+        values = time.time(), self._idle, "", epoch if seen else "", escalation or ""
+        released, ticket = await self._link.run_replicated(scripts.RELEASE, [key], *values)
+        if ticket:
             await self._withdraw([ticket])
+        return bool(released)
+
+    async def touch(self, times: Sequence[tuple[str, float]]) -> None:
+        for stream_id, at in times:
+            if who := await self._link.run(
+                scripts.TOUCH, [self._stream + stream_id], at, self._idle
+            ):
+                await self._list(Stream(stream_id, *orjson.loads(who)))
 
     async def clear_windows(self, stream_id: str) -> None:
         await self._link.run(scripts.CLEAR_WINDOWS, [self._stream + stream_id], 0, 0)
@@ -123,9 +139,9 @@ class RedisStreams:
         keys = [_stream_prefix(space) + stream_id for space in SPACES]
         return any([await self._link.run_replicated(scripts.ERASE_USER, [key]) for key in keys])
 
-    async def get(self, stream_id: str) -> StreamInfo | None:
-        fields = await self._link.call("HMGET", self._stream + stream_id, *_INFO)
-        return _info(stream_id, fields) if fields[0] else None
+    async def many(self, stream_ids: Sequence[str]) -> list[StreamInfo]:
+        rows = await self._link.each([("HMGET", self._stream + id_, *_INFO) for id_ in stream_ids])
+        return [_info(id_, row) for id_, row in zip(stream_ids, rows, strict=True) if row[0]]
 
     async def page(self, index: Index, offset: int, limit: int) -> list[StreamInfo]:
         command = "ZRANGE" if index == "expiring" else "ZREVRANGE"
@@ -156,6 +172,14 @@ class RedisStreams:
     async def knows_credential(self, credential: str) -> bool:
         return bool(await self._link.call("HEXISTS", self._census[1], credential))
 
+    async def credentials(self) -> dict[str, int]:
+        found = await self._scan("HSCAN", self._census[1], "*")
+        return {credential.decode(): int(count) for credential, count in found.items()}
+
+    async def seen_under(self, credential: str) -> dict[str, float]:
+        found = await self._scan("ZSCAN", self._census[0], f"{re.escape(credential)} *")
+        return {_stream_id(member): float(seen) for member, seen in found.items()}
+
     async def sweep(self) -> int:
         lag = min(scripts.REINDEX_SECONDS, self._idle / 100)
         limits = time.time() - self._idle - lag, self._caps.max_streams, BATCH
@@ -165,6 +189,16 @@ class RedisStreams:
         for key in keys:
             await self._link.call("EVAL", scripts.DROP_UNLESS_ESCALATED, 1, key)
         return len(members)
+
+    async def _scan(self, command: str, key: str, pattern: str) -> dict[bytes, bytes]:
+        found: dict[bytes, bytes] = {}
+        cursor = b"0"
+        while True:
+            values = command, cursor, pattern, SCAN
+            cursor, flat = await self._link.run(scripts.SCAN, [key], *values)
+            found.update(zip(flat[::2], flat[1::2], strict=True))
+            if cursor == b"0":
+                return found
 
     def _about(self, stream: Stream) -> tuple[Argument, ...]:
         who = orjson.dumps((stream.credential, stream.personal, stream.user))

@@ -69,7 +69,12 @@ return {{data, added, total, due, tonumber(epoch), state[2], state[3]}}
 
 ESCALATE = Script(f"""{_STREAM}
 if state[2] or (ARGV[4] ~= '' and ARGV[4] ~= epoch) then return {{state[2], state[5], 0}} end
-local due = write('escalation', ARGV[5], 'ticket', ARGV[6])
+local due = 0
+if state[1] and ARGV[4] == '' then  -- an operator's doing, and no request of the stream's
+    redis.call('HSET', key, 'escalation', ARGV[5], 'ticket', ARGV[6])
+else
+    due = write('escalation', ARGV[5], 'ticket', ARGV[6])
+end
 redis.call('PERSIST', key)
 return {{ARGV[5], ARGV[6], due}}
 """)
@@ -81,12 +86,19 @@ return write('closed', (closed .. ARGV[5]):sub(-{MOST_CLOSED * MARK_SIZE}))
 """)
 
 RELEASE = Script(f"""{_STREAM}
-if not state[1] or (ARGV[4] ~= '' and ARGV[4] ~= epoch) then return false end
+local stale = ARGV[4] ~= '' and (ARGV[4] ~= epoch or ARGV[5] ~= (state[2] or ''))
+if not state[1] or stale then return {{0, false}} end
 drop_windows(math.huge)
 redis.call('HDEL', key, 'escalation', 'ticket', 'closed', 'indexed')
-redis.call('HSET', key, 'epoch', epoch + 1, 'seen', ARGV[1])
+redis.call('HSET', key, 'epoch', epoch + 1)
 redis.call('PEXPIRE', key, math.ceil(idle * 1000))
-return state[5]
+return {{1, state[5]}}
+""")
+
+# Returns who the stream is, if the index should now be brought up to date.
+TOUCH = Script(f"""{_STREAM}
+if not state[1] or now <= tonumber(redis.call('HGET', key, 'seen')) then return false end
+return write() == 1 and redis.call('HGET', key, 'who')
 """)
 
 CLEAR_WINDOWS = Script(f"{_STREAM} drop_windows(math.huge)")
@@ -110,6 +122,9 @@ if redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3]) == 1 then
     redis.call('HINCRBY', KEYS[2], ARGV[2], 1)
 end
 """)
+
+# As a script, so that the answer has one form whichever client reads it.
+SCAN = Script("return redis.call(ARGV[1], KEYS[1], ARGV[2], 'MATCH', ARGV[3], 'COUNT', ARGV[4])")
 
 # The lowest members of a sorted set: those under the score ARGV[1], or outside the top ARGV[2].
 _SURPLUS = """

@@ -18,6 +18,7 @@ from service.store.engine import (
     BATCH,
     DAY,
     MOST_CLOSED,
+    SCAN,
     SPACES,
     Caps,
     Counts,
@@ -122,19 +123,25 @@ class SqliteStreams:
 
         await self._file.for_request(job, "write")
 
-    async def release(self, stream_id: str, epoch: int | None) -> None:
-        def job(db: Connection) -> None:
-            key = self._space, stream_id
-            changed = db.execute(
+    async def release(self, stream_id: str, seen: StreamState | None) -> bool:
+        def job(db: Connection) -> bool:
+            key, standing = (self._space, stream_id), self._standing(db, stream_id)
+            if standing is None or (seen and not standing.same_escalation(seen)):
+                return False
+            db.execute(
                 "UPDATE streams SET epoch = epoch + 1, closed = NULL, escalation = NULL, "
-                f"escalated = NULL, campaigns = NULL, expiring = NULL, seen = ? {_ONE} "
-                "AND epoch = ifnull(?, epoch)",
-                (time.time(), *key, epoch),
+                f"escalated = NULL, campaigns = NULL, expiring = NULL {_ONE}",
+                key,
             )
-            if changed.rowcount:
-                db.execute(f"DELETE FROM windows {_ONE}", key)
+            db.execute(f"DELETE FROM windows {_ONE}", key)
+            return True
 
-        await self._file.for_request(job, "durable")
+        return await self._file.for_request(job, "durable")
+
+    async def touch(self, times: Sequence[tuple[str, float]]) -> None:
+        query = f"UPDATE streams SET seen = max(seen, ?) {_ONE}"
+        values = [(at, self._space, stream_id) for stream_id, at in times]
+        await self._file.for_operator(lambda db: db.executemany(query, values).rowcount, "write")
 
     async def clear_windows(self, stream_id: str) -> None:
         await self._file.for_request(
@@ -149,9 +156,9 @@ class SqliteStreams:
             lambda db: db.executemany(query, keys).rowcount > 0, "durable"
         )
 
-    async def get(self, stream_id: str) -> StreamInfo | None:
-        rows = await _select(self._file, f"{_INFO} {_ONE}", self._space, stream_id)
-        return _info(rows[0]) if rows else None
+    async def many(self, stream_ids: Sequence[str]) -> list[StreamInfo]:
+        query = f"{_INFO} WHERE space = ? AND id IN ({', '.join('?' * len(stream_ids))})"
+        return [_info(row) for row in await _select(self._file, query, self._space, *stream_ids)]
 
     async def page(self, index: Index, offset: int, limit: int) -> list[StreamInfo]:
         among = "listed = 1" if index == "seen" else f"{index} NOTNULL"
@@ -169,6 +176,28 @@ class SqliteStreams:
     async def knows_credential(self, credential: str) -> bool:
         count = await self._file.for_operator(lambda db: self._count(db, credential), "read")
         return bool(credential and count)
+
+    async def credentials(self) -> dict[str, int]:
+        query = "SELECT credential, n FROM counts WHERE space = ? AND credential > ? ORDER BY 1"
+        found: dict[str, int] = {}
+        last = ""
+        while rows := await _select(self._file, f"{query} LIMIT {SCAN}", self._space, last):
+            found.update(rows)
+            last = rows[-1][0]
+        return found
+
+    async def seen_under(self, credential: str) -> dict[str, float]:
+        step = "SELECT max(n) FROM (SELECT rowid n FROM streams WHERE rowid > ? ORDER BY 1 LIMIT ?)"
+        query = (
+            "SELECT id, seen FROM streams NOT INDEXED "
+            "WHERE rowid > ? AND rowid <= ? AND space = ? AND credential = ? AND listed"
+        )
+        found: dict[str, float] = {}
+        start = 0
+        while end := (await _select(self._file, step, start, SCAN))[0][0]:
+            found.update(await _select(self._file, query, start, end, self._space, credential))
+            start = end
+        return found
 
     async def sweep(self) -> int:
         def job(db: Connection) -> int:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from service.store.base import (
     CAMPAIGN,
@@ -33,12 +33,13 @@ class Store:
 
     def __init__(
         self,
-        streams: Streams,
+        spaces: Sequence[Streams],
         records: Records,
         caps: Caps,
         close: Callable[[], Awaitable[None]],
     ) -> None:
-        self._streams = streams
+        """`spaces` are the streams of this server's mode, and then those of the other mode."""
+        self._streams = streams = spaces[0]
         self._caps = caps
         self._secrets: dict[str, bytes] = {}
         self.records = records
@@ -47,6 +48,9 @@ class Store:
         self.close_conversation = streams.close_conversation
         self.erase_user = streams.erase_user
         self.knows_credential = streams.knows_credential
+        self.credentials = streams.credentials
+        # This store, and then the same one as a server in the other mode sees it.
+        self.modes: list[Store] = [self, *(Store([s], records, caps, close) for s in spaces[1:])]
 
     async def secret(self, name: str = "hash key") -> bytes:
         """Made on first use. A store that has lost its data gets the same one back."""
@@ -67,7 +71,7 @@ class Store:
             own = Stream(stream.credential, stream.credential, self._caps.personal_keys)
             return await self.standing(own)
         if standing.escalation and _expired(standing.escalation):
-            await self._release(stream, standing.epoch)
+            await self._release(stream, standing)
             return await self.standing(stream)
         return stream, standing
 
@@ -86,7 +90,30 @@ class Store:
         ]
 
     async def stream(self, stream_id: str) -> StreamInfo | None:
-        return None if is_shared_window(stream_id) else await self._streams.get(stream_id)
+        return (await self.many([stream_id])).get(stream_id)
+
+    async def many(self, stream_ids: Sequence[str]) -> dict[str, StreamInfo]:
+        """Those that exist, by id, in the order given."""
+        wanted = [key for key in dict.fromkeys(stream_ids) if not is_shared_window(key)]
+        found: dict[str, StreamInfo] = {}
+        for start in range(0, len(wanted), BATCH):
+            for info in await self._streams.many(wanted[start : start + BATCH]):
+                found[info.stream.id] = info
+        escalations = (info.standing.escalation for info in found.values())
+        if any(map(_expired, filter(None, escalations))) and await self._expire():
+            return await self.many(wanted)
+        return {key: found[key] for key in wanted if key in found}
+
+    async def of_credential(self, credential: str) -> list[str]:
+        """The ids of its streams, the one seen last first. Reads through all streams."""
+        seen = await self._streams.seen_under(credential)
+        return sorted(seen, key=seen.__getitem__, reverse=True)
+
+    async def touch(self, times: Mapping[str, float]) -> None:
+        """Note when these streams last sent a request that left nothing in a window."""
+        pairs = list(times.items())
+        for start in range(0, len(pairs), BATCH):
+            await self._streams.touch(pairs[start : start + BATCH])
 
     async def streams(self, escalated: bool, offset: int = 0, limit: int = 100) -> list[StreamInfo]:
         """The latest escalations, or the streams seen last."""
@@ -97,12 +124,13 @@ class Store:
         await self._expire()
         return await self._streams.counts()
 
-    async def release(self, stream_id: str) -> StreamInfo | None:
-        """Clear the escalation, windows and closed conversations. Returns what there was."""
+    async def release(self, stream_id: str, seen: StreamState | None = None) -> StreamInfo | None:
+        """Clear the escalation, windows and closed conversations, and return what there was.
+
+        Given what the operator has `seen`, it releases nothing newer, and returns None instead.
+        """
         info = await self.stream(stream_id)
-        if info:
-            await self._release(info.stream, None)
-        return info
+        return info if info and await self._release(info.stream, seen) else None
 
     async def sweep(self) -> None:
         """Housekeeping, for about once a minute."""
@@ -112,15 +140,18 @@ class Store:
         while await self._streams.sweep():
             pass
 
-    async def _release(self, stream: Stream, epoch: int | None) -> None:
+    async def _release(self, stream: Stream, seen: StreamState | None) -> bool:
         if stream.id.startswith(CAMPAIGN):
             # Both hold its prompts, and either would raise the alarm again at once.
             for scope in {stream.credential, EVERYONE}:
                 await self._streams.clear_windows(shared_window(scope).id)
-        await self._streams.release(stream.id, epoch)
+        return await self._streams.release(stream.id, seen)
 
-    async def _expire(self) -> None:
-        """An expiry is a release: with its window intact, the stream would alarm again."""
+    async def _expire(self) -> bool:
+        """An expiry is a release: with its window intact, the stream would alarm again.
+
+        Returns whether any was due.
+        """
         limit = 1  # as a rule, nothing is due
         while due := [
             info
@@ -128,8 +159,9 @@ class Store:
             if info.standing.escalation and _expired(info.standing.escalation)
         ]:
             for info in due:
-                await self._release(info.stream, info.standing.epoch)
+                await self._release(info.stream, info.standing)
             limit = BATCH
+        return limit == BATCH
 
 
 def _expired(escalation: Escalation) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -267,3 +268,44 @@ async def test_a_later_format_is_refused_by_name(store):
     await store.records.put("secrets", [Row("hash key", 0, bytes([2]) + bytes(32))])
     with pytest.raises(UnavailableError, match="format 2"):
         await store.secret()
+
+
+async def test_a_release_lifts_only_the_escalation_that_was_seen(replica):
+    store = replica()
+    await store.append(ALICE, 0, "w", entry(1), 3)
+    clear = (await store.stream(ALICE.id)).standing
+    await store.escalate(ALICE, 0, escalation("req_1"))
+    assert await store.release(ALICE.id, clear) is None
+    first = (await store.stream(ALICE.id)).standing
+    assert await store.release(ALICE.id, first)
+    await store.escalate(ALICE, 1, escalation("req_2"))
+    assert await store.release(ALICE.id, first) is None
+    assert (await store.stream(ALICE.id)).standing.escalation.request_id == "req_2"
+
+
+async def test_last_seen_follows_the_callers_requests_and_not_the_operator(replica):
+    store = replica()
+    await store.append(ALICE, 0, "w", entry(1), 3)
+    seen = (await store.stream(ALICE.id)).last_seen
+    await store.escalate(ALICE, None, escalation())
+    await store.release(ALICE.id)
+    await store.touch({ALICE.id: seen - 5, BOB.id: seen})
+    assert (await store.stream(ALICE.id)).last_seen == seen
+    assert await store.stream(BOB.id) is None
+    await store.touch({ALICE.id: seen + 5})
+    assert (await store.stream(ALICE.id)).last_seen == seen + 5
+
+
+async def test_streams_are_found_by_id_and_by_credential_in_either_mode(replica, monkeypatch):
+    for engine in ("sqlite", "redis"):
+        monkeypatch.setattr(f"service.store.{engine}.SCAN", 7)
+    live, shadow = replica(), replica(shadow=True)
+    crowd = [Stream(f"s{n}", f"key{n % 9}", True, f"user {n}") for n in range(150)]
+    for stream in crowd:
+        await live.append(stream, 0, "w", entry(1), 3)
+    await shadow.append(ALICE, 0, "w", entry(1), 3)
+    assert list(await live.many(["s7", "nobody", ALICE.id, "s3"])) == ["s7", "s3"]
+    assert await live.of_credential("key1") == [each.id for each in reversed(crowd[1::9])]
+    assert await live.of_credential("key*") == []
+    assert await live.credentials() == Counter(each.credential for each in crowd)
+    assert [await mode.of_credential(ALICE.credential) for mode in live.modes] == [[], [ALICE.id]]
