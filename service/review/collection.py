@@ -15,6 +15,10 @@ UNBOUNDED = 2**31
 _BYTES_PER_WRITE = 2**20
 
 
+class DamagedRecordError(UnavailableError):
+    """Unlike an outage, this does not pass."""
+
+
 class Stored(BaseModel):
     model_config = ConfigDict(
         ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
@@ -93,6 +97,10 @@ class Collection(Generic[T]):
     async def under(self, owner: str, limit: int = UNBOUNDED) -> list[str]:
         return await self._records.keys(self._name, f"{owner}.", limit)
 
+    async def ranks(self) -> dict[str, float]:
+        """Of every key, the lowest first."""
+        return await self._records.scores(self._name)
+
     async def count(self) -> int:
         return await self._records.count(self._name)
 
@@ -118,4 +126,4 @@ class Collection(Generic[T]):
                 if fault["loc"] == ("format",):
                     check_format(fault["input"])
             # Without the cause, which would quote stored text.
-            raise UnavailableError("store", f"A record in `{self._name}` is damaged.") from None
+            raise DamagedRecordError("store", f"A record in `{self._name}` is damaged.") from None

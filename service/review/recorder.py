@@ -4,14 +4,16 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 
 from service.errors import UnavailableError
 from service.pipeline.record import Record
 from service.review.audit import Audit
-from service.review.collection import id_under
+from service.review.collection import DamagedRecordError, id_under
 from service.review.findings import Finding, findings, lookup
 from service.review.grouping import sketch
 from service.review.items import Items
@@ -24,6 +26,7 @@ from service.store.base import Escalation, Stream
 from service.store.engine import BATCH, DAY
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 FLUSH_SECONDS = 0.25
 SWEEP_SECONDS = 60
@@ -48,6 +51,7 @@ class Recorder:
         self._refused: dict[str, Refused] = {}
         self._lookups: deque[Lookup] = deque()
         self._findings: deque[Finding] = deque()
+        self._waiting: Counter[str] = Counter()  # those findings, by credential
         self._alarms: deque[Raised] = deque()
         self._samples: deque[Sampled] = deque()
         self._sampled_enough: set[str] = set()
@@ -88,12 +92,15 @@ class Recorder:
 
     async def flush(self) -> None:
         """Nothing leaves a queue until it is written, or turns out not to be writable."""
-        try:
-            await self._write()
-        except ValueError:  # left in its queue, such a record would hold up all that follow
-            for queue in (self._findings, self._samples, self._alarms, self._lookups):
-                queue.clear()
-            raise
+        alarms = len(self._alarms)  # those whose prompts are written before them
+        await self._write_findings()
+        await _drain(self._alarms, self._write_alarms, 1, alarms)
+        await _drain(self._lookups, lambda batch: self._traffic.requests.put(*batch))
+        await _drain(self._samples, self._write_samples, 1)
+        await self._write_counts()
+        if self._dropped:
+            log.warning("The store is too slow: %d review records were dropped.", self._dropped)
+            self._dropped = 0
 
     async def sweep(self) -> None:
         """Apply the limits on age and size."""
@@ -114,8 +121,11 @@ class Recorder:
     def _note_finding(self, finding: Finding) -> None:
         item, waiting = finding.item, len(self._findings)
         if item.severity != "unfamiliar":
-            if self._has_room(waiting, WAITING_FINDINGS * (1 + (item.severity == "alarm"))):
+            # A credential's own count twice, so that it can take only half of what is free.
+            waiting += self._waiting[item.stream.credential]
+            if self._has_room(waiting, 2 * WAITING_FINDINGS * (1 + (item.severity == "alarm"))):
                 self._findings.append(finding)
+                self._waiting[item.stream.credential] += 1
         # Without text, one item says all that there is to say of a stream.
         elif waiting < WAITING_FINDINGS // 2 and item.stream.id not in self._unfamiliar:
             self._findings.append(finding)
@@ -160,73 +170,89 @@ class Recorder:
             )
             self._samples.append(entry)
 
-    async def _write(self) -> None:
-        alarms = len(self._alarms)  # those whose prompts are written before them
-        await self._write_findings()
-        await self._write_samples()
-        for _ in range(alarms):
-            await self._write_alarm(self._alarms[0])
-            self._alarms.popleft()
-        await self._write_lookups()
-        await self._write_counts()
-        if self._dropped:
-            log.warning("The store is too slow: %d review records were dropped.", self._dropped)
-            self._dropped = 0
-
     async def _write_findings(self) -> None:
-        batch = list(self._findings)
-        if not batch:
+        if not self._findings:
             return
+        grown = {finding.item.stream for finding in self._findings}
+        try:
+            await _drain(self._findings, self._add_items)
+        finally:
+            self._waiting = Counter(each.item.stream.credential for each in self._findings)
+        with _skipping_damage():
+            await self._items.bound(grown, self._settings.max_items)
+
+    async def _add_items(self, batch: list[Finding]) -> None:
         await asyncio.to_thread(_sketch_all, batch)
         await self._items.add(
             [finding.item for finding in batch],
             [finding.text for finding in batch if finding.text],
         )
-        for _ in batch:
-            self._findings.popleft()
-        personal = {finding.item.stream.id for finding in batch if finding.item.stream.personal}
-        await self._items.bound(personal, self._settings.max_items)
 
-    async def _write_samples(self) -> None:
-        if not self._samples:
-            return
+    async def _write_samples(self, batch: list[Sampled]) -> None:
         settings = self._settings
-        for _ in range(len(self._samples)):
-            entry = self._samples[0]
+        for entry in batch:
             info = await self._store.stream(entry.stream)
             escalated = info and info.standing.escalation
             if escalated or not await self._sample.offer(entry, settings.sample_per_stream):
                 self._sampled_enough.add(entry.stream)
-            self._samples.popleft()
         if await self._sample.trim(keep=settings.sample_size):
             # Once full, it renews itself over about a day, and costs next to nothing.
             self._next_sample = time.time() + DAY / settings.sample_size
 
-    async def _write_alarm(self, raised: Raised) -> None:
-        await self._traffic.alarms.put(raised)
-        await self._items.promote(raised.stream.id)
-        await self._sample.forget(raised.stream.id)
-        if self._webhook:
-            await self._webhook.post(raised)
-
-    async def _write_lookups(self) -> None:
-        for _ in range(0, len(self._lookups), BATCH):
-            batch = list(islice(self._lookups, BATCH))
-            await self._traffic.requests.put(*batch)
-            for _ in batch:
-                self._lookups.popleft()
+    async def _write_alarms(self, batch: list[Raised]) -> None:
+        for raised in batch:
+            await self._traffic.alarms.put(raised)
+            with _skipping_damage():
+                await self._items.promote(raised.stream.id)
+            await self._sample.forget(raised.stream.id)
+            if self._webhook:
+                await self._webhook.post(raised)
 
     async def _write_counts(self) -> None:
         # Requests go on counting meanwhile, so take away only what was written.
         if counts := self._counts.copy():
-            await self._traffic.count(self._shadow, counts)
+            with _skipping_damage():
+                await self._traffic.count(self._shadow, counts)
             self._counts -= counts
         for key, waiting in list(self._refused.items()):
             written = waiting.model_copy(update={"counts": waiting.counts.copy()})
-            await self._traffic.count_refused(written)
+            with _skipping_damage():
+                await self._traffic.count_refused(written)
             waiting.counts -= written.counts
             if not waiting.counts:
                 del self._refused[key]
+
+
+async def _drain(
+    queue: deque[T],
+    write: Callable[[list[T]], Awaitable[None]],
+    step: int = BATCH,
+    count: int | None = None,
+) -> None:
+    """Write what waits now. An outage leaves it waiting, and a bad record is dropped alone."""
+    left = len(queue) if count is None else count
+    while batch := list(islice(queue, min(step, left))):
+        try:
+            await write(batch)
+        except UnavailableError:
+            raise
+        except Exception:
+            if len(batch) > 1:
+                step = 1
+                continue
+            log.exception("One review record cannot be written, and is dropped.")
+        for _ in batch:
+            queue.popleft()
+        left -= len(batch)
+
+
+@contextmanager
+def _skipping_damage() -> Iterator[None]:
+    """For a step that reads stored records. Trying it again would hold up all that follows."""
+    try:
+        yield
+    except DamagedRecordError as error:
+        log.error("%s", error)
 
 
 def _sketch_all(batch: list[Finding]) -> None:

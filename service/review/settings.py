@@ -21,7 +21,7 @@ class ReviewSettings(Section):
     text_chars: PositiveInt = 32_000  # of one conversation
     keep_days: PositiveFloat = 30  # for all but enrolled prompts and the audit trail
     audit_days: PositiveFloat = 400
-    max_items: PositiveInt = 10_000  # awaiting review; the least severe go first
+    max_items: PositiveInt = 10_000  # awaiting review
     max_requests: PositiveInt = 100_000  # refusals that can be looked up by id
     sample_size: NonNegativeInt = 0  # live states, for calibrating on the deployment's traffic
     sample_per_stream: PositiveInt = 20

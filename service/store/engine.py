@@ -120,6 +120,9 @@ class Records(Protocol):
     async def keys(self, collection: str, prefix: str, limit: int) -> list[str]:
         """The first keys that start with `prefix`, in ascending order."""
 
+    async def scores(self, collection: str) -> dict[str, float]:
+        """Of every key, the lowest first."""
+
     async def count(self, collection: str) -> int: ...
 
     async def surplus(self, collection: str, below: float, keep: int) -> list[str]:

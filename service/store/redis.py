@@ -239,6 +239,11 @@ class RedisRecords:
         found = await self._link.call("ZRANGEBYLEX", _keys(collection)[1], *span, "LIMIT", 0, limit)
         return [key.decode() for key in found]
 
+    async def scores(self, collection: str) -> dict[str, float]:
+        found = await self._link.call("ZRANGE", _keys(collection)[0], 0, -1, "WITHSCORES")
+        pairs = zip(found[::2], found[1::2], strict=True)
+        return {key.decode(): float(score) for key, score in pairs}
+
     async def count(self, collection: str) -> int:
         return int(await self._link.call("ZCARD", _keys(collection)[0]))
 

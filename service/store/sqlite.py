@@ -282,6 +282,10 @@ class SqliteRecords:
         rest = "AND key >= ? AND key < ? ORDER BY key LIMIT ?"
         return await self._column("key", rest, collection, prefix, prefix + "\U0010ffff", limit)
 
+    async def scores(self, collection: str) -> dict[str, float]:
+        query = "SELECT key, score FROM records WHERE collection = ? ORDER BY score, key"
+        return dict(await _select(self._file, query, collection))
+
     async def count(self, collection: str) -> int:
         return int((await self._column("count(*)", "", collection))[0])
 

@@ -4,12 +4,15 @@ import asyncio
 import hashlib
 import hmac
 import time
+from collections import Counter
 
 import numpy as np
 import orjson
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from hypothesis import given
+from hypothesis import strategies as st
 
 from detector.base import Reading
 from detector.states import States
@@ -19,6 +22,7 @@ from service.errors import BadRequestError, UnavailableError
 from service.pipeline.record import Record
 from service.review import recorder as recording
 from service.review import webhook
+from service.review.fairness import from_largest, stream_of
 from service.review.items import PER_PERSON
 from service.review.operations import Operations
 from service.review.recorder import Recorder
@@ -148,6 +152,41 @@ async def test_floods_push_out_the_least_severe(store):
     assert await ops.items.texts.count() == 3
 
 
+@pytest.mark.parametrize("ids", ["none", "made up"])
+async def test_one_key_cannot_push_out_the_items_of_another(store, ids):
+    flagged = request("theirs", verdicts=[Verdict("probe", "flagged", 0.5)], stream=BOB)
+    recorder = Recorder(Settings(review={"max_items": 200}), store)
+    recorder.observe(flagged)
+    for number in range(40):
+        stream = (
+            Stream("f100d", "f100d", False) if ids == "none" else Stream(f"s{number}", "f", True)
+        )
+        recorder.observe(request(*"abcdefghijklmnop", verdicts=[BLOCKED] * 16, stream=stream))
+        await recorder.flush()
+    operations = Operations(Settings(), store)
+    assert await operations.find_items([flagged.id])
+    held = await operations.items.queue.count()
+    assert held == PER_PERSON + 1 if ids == "none" else 190 < held <= 200
+    assert await operations.items.texts.count() == held
+
+
+async def test_one_key_cannot_take_every_place_that_waits_for_the_store(monkeypatch):
+    monkeypatch.setattr(recording, "WAITING_FINDINGS", 5)
+    flood = [blocked("flood", stream=Stream(f"s{n}", "f", True)) for n in range(50)]
+    operations = await recorded(memory_store(), *flood, blocked("theirs"))
+    assert ("blocked", "theirs") in await waiting(operations)
+
+
+@given(st.lists(st.sampled_from("abcd")), st.integers(0, 30), st.integers(0, 5))
+def test_no_owner_loses_an_item_while_another_holds_more_than_their_share(owners, count, share):
+    ids = [f"{owner}.{rank}" for rank, owner in enumerate(owners)]
+    chosen = from_largest(ids, count, stream_of, share)
+    assert len(set(chosen)) == len(chosen) == min(count, len(ids))
+    left = Counter(stream_of(each) for each in ids if each not in chosen)
+    for loser in map(stream_of, chosen):
+        assert max(left.values(), default=0) <= max(share, left[loser] + 1)
+
+
 async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     old = blocked("old", at=time.time() - 10 * DAY)
     ops = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
@@ -255,6 +294,29 @@ async def test_an_outage_fills_bounded_queues_that_are_written_later(monkeypatch
     ops = Operations(Settings(), store)
     assert (await ops.items.queue.count(), await ops.traffic.requests.count()) == (6, 21)
     assert "15 review records were dropped" in caplog.text
+
+
+async def test_a_record_that_cannot_be_written_takes_no_other_with_it(store, caplog):
+    records = [
+        blocked("before", stream=BOB),
+        blocked("half a character \ud83d", stream=BOB),
+        request("last", raised=[(ALICE, escalation())]),
+        request("hello", stream=Stream("c", "c", False)),
+    ]
+    operations = await recorded(store, *records, sample_size=9)
+    assert await waiting(operations) == [("alarm", "last"), ("blocked", "before")]
+    assert [raised.stream for raised in await operations.traffic.alarms.page()] == [ALICE]
+    assert (await operations.traffic.requests.count(), await operations.sample.count()) == (3, 1)
+    assert "One review record" in caplog.text
+    assert "half a character" not in caplog.text
+
+
+async def test_a_damaged_stored_record_holds_up_no_alarm(store):
+    await store.records.put("queue", [Row(f"{ALICE.id}.0", 0, b"damaged")])
+    alarms = [request("last", stream=each, raised=[(each, escalation())]) for each in (ALICE, BOB)]
+    operations = await recorded(store, *alarms)
+    assert {raised.stream for raised in await operations.traffic.alarms.page()} == {ALICE, BOB}
+    assert await operations.traffic.requests.count() == 2
 
 
 @pytest.mark.parametrize(("data", "said"), [(b'{"format":2}', "format 2"), (b"zebra", "damaged")])
