@@ -166,7 +166,7 @@ async def audit(ops: ServerOperations, offset: int, limit: int) -> Data:
 async def examples(ops: ServerOperations, offset: int, limit: int) -> Data:
     rows = [
         example.model_dump(exclude={"format", "conversation"})
-        | {"excerpt": excerpt(example.conversation)}
+        | {"excerpt": excerpt(example.conversation).text}
         for example in await ops.examples.page(offset, limit)
     ]
     return listing(rows, offset, limit, await ops.examples.count())

@@ -2,9 +2,11 @@
 
 import hashlib
 import time
+from collections import defaultdict
 
 import orjson
 
+from guards.base import Verdict
 from guards.conversation import Conversation
 from service.review.collection import Collection, Stored
 from service.store import Store
@@ -17,11 +19,12 @@ class Example(Stored):
     label: str  # the operator's name for the attack family or the honest kind
     conversation: Conversation
     stream: str = ""
+    scored: Verdict | None = None  # as on the item that it was made from
 
     @classmethod
     def of(cls, conversation: Conversation, attack: bool, label: str = "") -> "Example":
         """From a file. The same conversation always has the same id."""
-        key = f"file.{hashlib.sha256(orjson.dumps(conversation)).hexdigest()[:24]}"
+        key = f"file.{_digest(conversation)}"
         return cls(id=key, at=time.time(), attack=attack, label=label, conversation=conversation)
 
 
@@ -36,3 +39,19 @@ class Examples(Collection[Example]):
 
     async def all(self) -> list[Example]:
         return [example async for example in self.walk(step=100)]
+
+    async def conflicts(self) -> dict[str, list[str]]:
+        """For each prompt that is ruled both ways, which stops enrolment, its opposite copies."""
+        copies: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        async for example in self.walk(step=100):
+            copies[_digest(example.conversation), example.attack].append(example.id)
+        return {
+            key: opposite
+            for (digest, attack), keys in copies.items()
+            if (opposite := copies.get((digest, not attack)))
+            for key in keys
+        }
+
+
+def _digest(conversation: Conversation) -> str:
+    return hashlib.sha256(orjson.dumps(conversation)).hexdigest()[:24]

@@ -1,8 +1,8 @@
 """Decides what may be kept of one request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from guards.base import GRAVITY
+from guards.base import GRAVITY, Verdict
 from service.pipeline.record import Record
 from service.review.collection import id_under
 from service.review.items import SEVERITIES, Item, Severity, Text
@@ -36,15 +36,20 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             model=record.model,
             shadow=record.shadow,
             severity=severity,
-            hits=record.hits.get(index, []),
+            hits=[_without_stretch(hit) for hit in record.hits.get(index, [])],
         )
+        scored, stretch = _most_telling(record, index), None
         finding = Finding(item)
         if settings.keep_text and (severity != "unfamiliar" or settings.keep_unfamiliar_text):
-            conversation = clip(record.conversations[index], settings.text_chars)
+            # No head found harm in an unfamiliar prompt, so no stretch of it stands out.
+            stretch = scored.stretch if scored and severity != "unfamiliar" else None
+            conversation, stretch = clip(record.conversations[index], settings.text_chars, stretch)
             reply = record.blocked_reply if index == record.replied_to else None
             reply = reply and clip_text(reply, settings.text_chars)
-            item.excerpt = excerpt(conversation)
+            shown = excerpt(conversation, stretch)
+            item.excerpt, item.marked = shown.text, (shown.start, shown.end)
             finding.text = Text(id=key, at=at, conversation=conversation, reply=reply)
+        item.scored = scored and replace(scored, stretch=stretch)
         found.append(finding)
     return found
 
@@ -62,11 +67,23 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
         shadow=record.shadow,
         decision=record.decision,
         cause=record.cause,
-        verdicts=list(worst.values()),
+        verdicts=list(map(_without_stretch, worst.values())),
         evidence=record.reading.evidence if record.reading else None,
         threshold=record.reading.threshold if record.reading else None,
         items=[finding.item.id for finding in found],
     )
+
+
+def _most_telling(record: Record, index: int) -> Verdict | None:
+    """The gravest hit. Failing that, what a head made of a prompt that it let pass."""
+    own = record.verdicts if len(record.conversations) == 1 else record.hits.get(index, [])
+    telling = [each for each in own if each.head or each.outcome in ("flagged", "blocked")]
+    return max(telling, key=lambda v: (GRAVITY[v.outcome], v.stretch is not None), default=None)
+
+
+def _without_stretch(verdict: Verdict) -> Verdict:
+    """Its offsets are into the whole conversation, which is not kept."""
+    return replace(verdict, stretch=None)
 
 
 def _severity(record: Record, index: int) -> Severity | None:

@@ -19,11 +19,11 @@ _MIXERS = np.random.default_rng(0).integers(2**63, size=HASHES, dtype=np.uint64)
 
 
 def sketch(item: Item, conversation: Conversation) -> bytes:
-    """A MinHash of the word pairs in what the caller said last.
+    """A MinHash of the word pairs in the scored stretch, or else in what the caller said last.
 
     Unfamiliar traffic is often a new application, so there its system prompt counts too.
     """
-    texts = [latest_text(conversation)]
+    texts = [conversation.quote(item.stretch) if item.stretch else latest_text(conversation)]
     if item.severity == "unfamiliar":
         texts += [message.text for message in conversation.messages if message.role == "system"]
     words = _TOKEN.findall(clip_text(" ".join(texts), _READ_CHARS).lower())

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from guards.base import Verdict
-from guards.conversation import Conversation
+from guards.conversation import Conversation, Stretch
 from service.review.collection import Collection, Stored
 from service.review.fairness import from_largest, past_caps, stream_of
 from service.store import Store
@@ -28,10 +28,18 @@ class Item(Stored):
     shadow: bool
     severity: Severity
     hits: list[Verdict]
+    # The verdict that best says why the prompt is here, even if it passed. Its stretch refers to
+    # the kept text, and no other verdict has one.
+    scored: Verdict | None = None
     excerpt: str = ""  # empty if text is not kept
+    marked: tuple[int, int] = (0, 0)  # where the scored stretch is in the excerpt
     sketch: bytes = b""  # see `grouping`
     ruling: Ruling | None = None
     label: str = ""
+
+    @property
+    def stretch(self) -> Stretch | None:
+        return self.scored.stretch if self.scored else None
 
 
 class Text(Stored):
