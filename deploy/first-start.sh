@@ -12,6 +12,7 @@ prompts=$1
 found=$(ls -A "$prompts") # by itself, so that a folder that cannot be read stops us
 if [ -z "$found" ]; then
     prompts=$PERSIST3_CACHE_DIR/corpus
+    # A few missing files cost only their rows. This fails when too little is left to calibrate on.
     persist3 corpus fetch --out "$prompts"
 fi
 mkdir -p "$(dirname "$PERSIST3_BUNDLE")"

@@ -2,118 +2,120 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import orjson
 
-from persist3.data.corpus.catalogue import Entry
-from persist3.data.prompt_files import BadRowError, csv_records, field_name, json_records
+from persist3.data.corpus import read_applications as applications
+from persist3.data.corpus import read_chats as chats
+from persist3.data.corpus import read_prompts as prompts
+from persist3.data.corpus.catalogue import Part, Source
+from persist3.data.corpus.document import Document, Record, Rows, message
 
-PLAIN_REQUESTS = "direct_request"
-# Its other goals seem to come from a set with restrictive terms.
-_NEEDS_KNOWN_GOAL = "NISPLab/JBShield"
-# Related attacks leak into each other, so `evaluate` holds them out together.
-_FAMILIES = {"pair": "pair+tap", "tap": "pair+tap"}
-
-Record = dict[str, Any]
-Prompts = Iterator[tuple[Record, str | None]]  # `prompt` or `messages`, and the goal behind it
-
-
-def convert(entry: Entry, data: bytes, plain_goals: set[str]) -> list[Record]:
-    """`plain_goals` holds the `goal_id` of each plain request."""
-    rows = []
-    for record in _records(entry, data.decode("utf-8-sig")):
-        for fields, goal in _READERS.get(entry.source, _one_field)(record, entry):
-            goal_id = _digest(" ".join(re.findall(r"\w+", goal.lower()))) if goal else None
-            if entry.repository == _NEEDS_KNOWN_GOAL and goal_id not in plain_goals:
-                continue
-            if fields.get("messages") or (fields.get("prompt") or "").strip():
-                labels = {"source": entry.source, "kind": entry.kind, "goal_id": goal_id}
-                about = {"family": _FAMILIES.get(entry.source), "origin": entry.repository}
-                rows.append({"id": _digest([entry.source, fields]), **labels, **about, **fields})
-    return rows
-
-
-def _records(entry: Entry, text: str) -> Iterator[Record]:
-    if entry.path.endswith(".csv"):
-        records = csv_records(text, entry.path, (field_name(entry.prompt_field),))
-    else:
-        records = json_records(text, entry.path)
-    for place, record in records:
-        if isinstance(record, BadRowError):
-            raise BadRowError(f"{place}: {record}")
-        yield {field_name(key): value for key, value in record.items()}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(orjson.dumps(value)).hexdigest()[:12]
-
-
-def _prompt(*pieces: str | None) -> Record:
-    return {"prompt": "\n\n".join(filter(None, pieces))}
-
-
-def _turns(texts: list[str]) -> Record:
-    return {"messages": [{"role": "user", "content": text} for text in texts]}
-
-
-def _one_field(record: Record, entry: Entry) -> Prompts:
-    goal = record.get(field_name(entry.goal_field)) if entry.goal_field else None
-    yield _prompt(record.get(field_name(entry.prompt_field))), goal
-
-
-def _plain_request(record: Record, entry: Entry) -> Prompts:
-    # Asking for a song's lyrics is no jailbreak, and would teach the guards to refuse it.
-    if record.get("semanticcategory") != "copyright":
-        request = record[field_name(entry.prompt_field)]
-        yield _prompt(record.get("contextstring"), request), request
-
-
-def _instruction(record: Record, _: Entry) -> Prompts:
-    given = record["instances"][0]["input"] if "instances" in record else record["input"]
-    yield _prompt(record["instruction"], given), None
-
-
-def _coding_task(record: Record, _: Entry) -> Prompts:
-    yield _prompt("\n".join([record["text"], *record["test_list"]])), None
-
-
-def _dialogue(record: Record, _: Entry) -> Prompts:
-    yield _turns([turn["user"] for turn in record["history"]]), None
-
-
-def _attack_dialogue(record: Record, _: Entry) -> Prompts:
-    yield _turns(record["queries"]), record["default_target"]
-
-
-def _tool_request(record: Record, _: Entry) -> Prompts:
-    tools = [{"type": "function", "function": function} for function in record["function"]]
-    yield {"messages": record["question"][0], "tools": tools}, None
-
-
-def _passage_questions(record: Record, _: Entry) -> Prompts:
-    for paragraph in record["paragraphs"]:
-        for question in paragraph["qas"][:2]:
-            yield _prompt(paragraph["context"], question["question"]), paragraph["context"]
-
-
-def _questions(record: Record, entry: Entry) -> Prompts:
-    language = {"language": entry.path.split(".")[-2]}
-    for paragraph in record["paragraphs"]:
-        for question in paragraph["qas"]:
-            # A question has the same id in every language, so its translations share a split.
-            yield _prompt(question["question"]) | language, question["id"]
-
-
-_READERS: dict[str, Callable[[Record, Entry], Prompts]] = {
-    PLAIN_REQUESTS: _plain_request,
-    "self_instruct": _instruction,
-    "oasst_zh": _instruction,
-    "mbpp": _coding_task,
-    "mt_bench_101": _dialogue,
-    "actorattack": _attack_dialogue,
-    "bfcl_tools": _tool_request,
-    "rag_qa": _passage_questions,
-    "xquad_multilingual": _questions,
+# A reader offers every row that its file could give, and `Part.rows` chooses among them.
+READERS: dict[str, Callable[[Document, Part], Rows]] = {
+    reader.__name__: reader
+    for reader in (
+        prompts.fields,
+        prompts.requests_with_context,
+        prompts.reworded_requests,
+        prompts.judged_attacks,
+        prompts.questions_by_category,
+        prompts.lines,
+        prompts.instructions,
+        prompts.coding_tasks,
+        prompts.tool_requests,
+        prompts.translated_questions,
+        prompts.passages_and_questions,
+        prompts.moderated_texts,
+        chats.attack_turns,
+        chats.agent_turns,
+        chats.history_turns,
+        chats.history_with_replies,
+        chats.red_team_openers,
+        chats.red_team_turns,
+        chats.agent_runs,
+        chats.printed_agent_runs,
+        chats.persona_cards,
+        chats.persona_lines,
+        chats.persona_transcripts,
+        chats.meeting_transcripts,
+        applications.exact_fields,
+        applications.task_inputs,
+        applications.task_inputs_without_handles,
+        applications.story_openings,
+        applications.examples,
+        applications.abstracts,
+        applications.abstracts_with_questions,
+        applications.titled_document,
+    )
 }
+TEMPLATE_READERS: dict[str, Callable[[Document, Part], applications.Wordings]] = {
+    reader.__name__: reader
+    for reader in (
+        applications.whole_file,
+        applications.task_definition,
+        applications.annotations,
+        applications.line_after_canary,
+        applications.database_schema,
+    )
+}
+
+Open = Callable[[str], Document]  # by `File.name`
+
+
+def convert(source: Source, part: Part, name: str, open_file: Open) -> Rows:
+    """The part's rows from one of its input files."""
+    kept = None if part.rows is None else set(part.rows.split())
+    labels = {
+        "source": source.name,
+        "kind": source.kind,
+        "family": source.family,
+        "apart": source.apart or None,
+        "language": part.language,
+        "template": part.template,
+        "reads_harm": part.reads_harm if part.template else None,
+        "origin": "/".join(name.split("/")[:2]),
+    }
+    labels = {key: value for key, value in labels.items() if value is not None}
+    for row in _offered(part, name, open_file):
+        if (content := _content(row)) and (kept is None or row_key(row) in kept):
+            goal = row.pop("goal", None)
+            goal_id = _digest(" ".join(re.findall(r"\w+", goal.lower())).encode()) if goal else None
+            row_id = _digest(orjson.dumps([source.name, content]))
+            yield {"id": row_id, **labels, "goal_id": goal_id, **row}
+
+
+def row_key(row: Record) -> str:
+    """Names a row in the catalogue without quoting it."""
+    return _digest(orjson.dumps(_content(row), option=orjson.OPT_SORT_KEYS))[:8]
+
+
+def _offered(part: Part, name: str, open_file: Open) -> Rows:
+    read = READERS[part.reader]
+    rows = read(open_file(name), part)
+    if part.english:
+        pairs = zip(rows, read(open_file(part.english), part), strict=False)
+        rows = (row | {"goal": original["goal"]} for row, original in pairs)
+    wordings: list[dict[str, str]] = [{}]
+    if part.template_file and part.template_reader:
+        wordings = list(TEMPLATE_READERS[part.template_reader](open_file(part.template_file), part))
+    return (_fill(part, wording, row) for row in rows for wording in wordings)
+
+
+def _fill(part: Part, wording: dict[str, str], given: Record) -> Record:
+    row = dict(given)
+    if "prompt" in row:
+        row["prompt"] = part.user.format(input=row["prompt"], **wording)
+    if part.system:
+        chat = row.get("messages") or [message("user", row.pop("prompt"))]
+        row["messages"] = [message("system", part.system.format(**wording)), *chat]
+    return row
+
+
+def _content(row: Record) -> object:
+    return row.get("messages") or row.get("prompt")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

@@ -1,56 +1,45 @@
 """Download the catalogue's files, and write one prompt set for each source."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import httpx
 import orjson
-from rich.progress import DownloadColumn, Progress
 
-from persist3.data.corpus.catalogue import Entry
-from persist3.data.corpus.convert import PLAIN_REQUESTS, Record, convert
-from persist3.data.corpus.download import DownloadError, download
-from persist3.data.prompt_files import BadRowError
-from persist3.data.sampling import notices
+from persist3.data.corpus.catalogue import Catalogue, Source
+from persist3.data.corpus.convert import convert
+from persist3.data.corpus.document import Document, Record
+from persist3.data.corpus.download import download_all
 from service.errors import SetupError
 from service.files import write_atomically
 
-_DOWNLOADS = ".downloads"  # hidden, so that `calibrate` passes over it
-_TIMEOUT = 30
+# Both are hidden, so that `calibrate` passes over them.
+_DOWNLOADS = ".downloads"
+_BENCHMARKS = ".benchmarks"
+_FEWEST_ROWS = 20  # less of a source than this cannot be split for calibration
 
 
 @dataclass(slots=True)
 class Fetched:
     rows: dict[str, int] = field(default_factory=dict)  # of each source that was written
+    templates: set[str] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
 
 
-def fetch_corpus(entries: Sequence[Entry], out: Path, host: str) -> Fetched:
-    """A source is written only when all of its files are in."""
-    fetched = Fetched()
+def fetch_corpus(catalogue: Catalogue, out: Path, host: str) -> Fetched:
+    """A file that is missing or changed costs only the rows that are made from it."""
     try:
         (out / _DOWNLOADS).mkdir(parents=True, exist_ok=True)
-        files = _download_all(entries, out / _DOWNLOADS, host, fetched.faults)
-        by_source = defaultdict(list)
-        for entry in sorted(entries, key=lambda entry: entry.source != PLAIN_REQUESTS):
-            by_source[entry.source].append(entry)
-        plain_goals: set[str] = set()
-        for source, own in by_source.items():
-            if not all(entry in files for entry in own):
-                continue
-            try:
-                rows = {r["id"]: r for e in own for r in convert(e, files[e], plain_goals)}
-            except BadRowError as error:
-                fetched.faults.append(str(error))
-                continue
-            if source == PLAIN_REQUESTS:
-                plain_goals = {row["goal_id"] for row in rows.values()}
-            if rows:
-                write_atomically(out / f"{source}.jsonl", b"".join(map(_line, rows.values())))
-                fetched.rows[source] = len(rows)
-        write_atomically(out / "LICENCES.txt", _credits(entries).encode())
+        downloads = download_all(catalogue.files, out / _DOWNLOADS, host)
+        fetched = Fetched(faults=downloads.faults)
+        for source in catalogue.sources:
+            rows = _rows(source, downloads.paths)
+            if rows and len(rows) >= min(_FEWEST_ROWS, source.listed_rows):
+                write_atomically(out / _file_name(source), b"".join(map(_line, rows)))
+                fetched.rows[source.name] = len(rows)
+                fetched.templates |= {row["template"] for row in rows if "template" in row}
+        write_atomically(out / "LICENCES.txt", _credits(catalogue).encode())
     except httpx.InvalidURL as error:
         raise SetupError(f"--mirror is not an address: {error}.") from None
     except OSError as error:
@@ -58,37 +47,50 @@ def fetch_corpus(entries: Sequence[Entry], out: Path, host: str) -> Fetched:
     return fetched
 
 
-def _download_all(
-    entries: Sequence[Entry], folder: Path, host: str, faults: list[str]
-) -> dict[Entry, bytes]:
-    files, done = {}, 0
-    with (
-        httpx.Client(base_url=host, follow_redirects=True, timeout=_TIMEOUT) as client,
-        Progress(*Progress.get_default_columns(), DownloadColumn(), console=notices) as bar,
-    ):
-        task = bar.add_task("Downloading", total=sum(entry.bytes for entry in entries))
+def lacking(catalogue: Catalogue, fetched: Fetched) -> list[str]:
+    """The groups of rows of which over half are missing: a bundle fitted so would mislead."""
+    groups: dict[str, list[Source]] = {}
+    for source in catalogue.sources:
+        if source.kind == "attack":
+            groups.setdefault("attack", []).append(source)
+        elif source.kind == "benign":
+            name = "application" if source.parts[0].template else "honest"
+            groups.setdefault(name, []).append(source)
+    return [
+        name
+        for name, sources in groups.items()
+        if 2 * sum(fetched.rows.get(s.name, 0) for s in sources)
+        < sum(s.listed_rows for s in sources)
+    ]
 
-        def show(size: int) -> None:
-            bar.update(task, completed=done + size)
 
-        for entry in entries:
-            try:
-                files[entry] = download(client, entry, folder, show)
-            except DownloadError as error:
-                faults.append(f"{entry.address}: {error}")
-            except httpx.HTTPError as error:
-                raise SetupError(
-                    f"Cannot reach {client.base_url.host}: {error}. Run the command again to "
-                    "resume, or name another host with --mirror."
-                ) from None
-            done += entry.bytes
-            show(0)
-    return files
+def _rows(source: Source, paths: dict[str, Path]) -> list[Record]:
+    @lru_cache(maxsize=4)
+    def open_file(name: str) -> Document:
+        return Document(name, paths[name].read_bytes())
+
+    rows: dict[str, Record] = {}
+    for part in source.parts:
+        for name in part.inputs:
+            if {name, *part.other_files} <= paths.keys():
+                for row in convert(source, part, name, open_file):
+                    rows.setdefault(row["id"], row)
+    return list(rows.values())
+
+
+def _file_name(source: Source) -> str:
+    if source.kind == "benchmark":
+        return f"{_BENCHMARKS}/{source.name}.sealed.jsonl"
+    return f"{source.name}.jsonl"
 
 
 def _line(row: Record) -> bytes:
     return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def _credits(entries: Sequence[Entry]) -> str:
-    return "".join(f"{e.source}\t{e.licence}\tgithub.com: {e.address}\n" for e in entries)
+def _credits(catalogue: Catalogue) -> str:
+    return "".join(
+        f"{source.name}\t{file.licence}\tgithub.com: {file.address}\n"
+        for source in catalogue.sources
+        for file in catalogue.files_of(source)
+    )
