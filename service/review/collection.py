@@ -104,6 +104,10 @@ class Collection(Generic[T]):
     async def count(self) -> int:
         return await self._records.count(self._name)
 
+    async def size(self) -> int:
+        """About how many bytes it takes."""
+        return await self._records.size(self._name)
+
     async def surplus(self, below: float = -math.inf, keep: int = UNBOUNDED) -> list[str]:
         """Some of the keys that rank under `below`, or miss the top `keep`."""
         return await self._records.surplus(self._name, below, keep)

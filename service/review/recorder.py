@@ -17,6 +17,7 @@ from service.review.collection import DamagedRecordError, id_under
 from service.review.findings import Finding, findings, lookup
 from service.review.grouping import sketch
 from service.review.items import Items
+from service.review.room import RoomKeeper
 from service.review.sample import LiveSample, PackedStates, Sampled
 from service.review.traffic import Lookup, Raised, Refused, Traffic
 from service.review.webhook import Webhook
@@ -44,6 +45,7 @@ class Recorder:
         self._shadow = settings.shadow
         self._store = store
         self._items, self._traffic, self._sample = Items(store), Traffic(store), LiveSample(store)
+        self._room = RoomKeeper(store, self._items, review.max_items)
         url = review.webhook and review.webhook.get_secret_value()
         self._webhook = Webhook(url, review, store) if url else None
 
@@ -93,11 +95,14 @@ class Recorder:
     async def flush(self) -> None:
         """Nothing leaves a queue until it is written, or turns out not to be writable."""
         alarms = len(self._alarms)  # those whose prompts are written before them
+        served = bool(self._counts)  # any request may have taken room
         await self._write_findings()
         await _drain(self._alarms, self._write_alarms, 1, alarms)
         await _drain(self._lookups, lambda batch: self._traffic.requests.put(*batch))
         await _drain(self._samples, self._write_samples, 1)
         await self._write_counts()
+        if served:
+            await self._room.trim()
         if self._dropped:
             log.warning("The store is too slow: %d review records were dropped.", self._dropped)
             self._dropped = 0
@@ -182,6 +187,7 @@ class Recorder:
             await self._items.bound(grown, self._settings.max_items)
 
     async def _add_items(self, batch: list[Finding]) -> None:
+        batch = await self._room.fitting(batch)
         await asyncio.to_thread(_sketch_all, batch)
         await self._items.add(
             [finding.item for finding in batch],

@@ -1,5 +1,7 @@
 """Stream state and the operator's records, in SQLite or Redis."""
 
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,33 +15,50 @@ if TYPE_CHECKING:  # the settings import this package
 
 __all__ = ["FILE_NAME", "Store", "memory_store", "open_store"]
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = "state.sqlite3"
 
 
-def open_store(settings: "Settings") -> Store:
+def open_store(settings: "Settings", count_loss: Callable[[], None] = lambda: None) -> Store:
     """Shadow mode has streams of its own, and shares the records."""
+
+    def report_loss(what: str) -> None:
+        log.error("The store has lost data. This worker put back %s.", what)
+        count_loss()
+
     spaces = SPACES[::-1] if settings.shadow else SPACES
     deadline = settings.deadlines.store
     if settings.redis is None:
-        return _sqlite(settings.data_dir / FILE_NAME, deadline, spaces, settings.streams)
+        return _sqlite(
+            settings.data_dir / FILE_NAME, deadline, spaces, settings.streams, report_loss
+        )
 
     # Importing the client takes a tenth of a second.
-    from service.store.redis import RedisRecords, RedisStreams
+    from service.store.redis import RedisRecords
     from service.store.redis_link import RedisLink
+    from service.store.redis_recovery import RecoveringStreams
+    from service.store.redis_server import RedisDatabase
 
     link = RedisLink(settings.redis.get_secret_value(), deadline)
-    streams = [RedisStreams(link, space, settings.streams) for space in spaces]
-    return Store(streams, RedisRecords(link), settings.streams, link.close)
+    streams = [RecoveringStreams(link, space, settings.streams, report_loss) for space in spaces]
+    return Store(streams, RedisRecords(link), settings.streams, RedisDatabase(link), report_loss)
 
 
 def memory_store(caps: Caps | None = None) -> Store:
     """For `replay` and `evaluate`: the SQLite store, with no file."""
     from service.settings import Streams
 
-    return _sqlite(None, 0, SPACES, caps or Streams())
+    return _sqlite(None, 0, SPACES, caps or Streams(), lambda _: None)
 
 
-def _sqlite(path: Path | None, deadline: float, spaces: tuple[str, str], caps: Caps) -> Store:
+def _sqlite(
+    path: Path | None,
+    deadline: float,
+    spaces: tuple[str, str],
+    caps: Caps,
+    report_loss: Callable[[str], None],
+) -> Store:
     file = SqliteFile(path, deadline)
     streams = [SqliteStreams(file, space, caps) for space in spaces]
-    return Store(streams, SqliteRecords(file), caps, file.close)
+    return Store(streams, SqliteRecords(file), caps, file, report_loss)

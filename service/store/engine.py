@@ -18,6 +18,11 @@ SCAN = 5000  # rows that one step of a search through all streams may read
 DAY = 86400
 SPACES = "live", "shadow"  # shadow mode has streams of its own
 
+# Small collections that the operator needs in order to mend a full store. These are written even
+# then, as are escalations, releases and deletions.
+ESSENTIAL = frozenset({"audit", "controls", "secrets", "sessions"})
+FREE_ROOM = "`persist3 review erase --older-than DAYS` frees what review text takes."
+
 # Newest first, but for "expiring", where the soonest comes first.
 Index = Literal["seen", "escalated", "campaigns", "expiring"]
 
@@ -40,6 +45,28 @@ class Row(NamedTuple):
     key: str
     score: float  # its place in the collection's order
     value: bytes
+
+
+class Room(NamedTuple):
+    """In bytes."""
+
+    free: int
+    used: int
+
+
+class Database(Protocol):
+    """The file or the servers that hold it all."""
+
+    async def probe(self) -> None:
+        """Make a write like a request's, and raise `UnavailableError` if it is refused."""
+
+    async def room(self) -> Room | None:
+        """None if no limit is known."""
+
+    async def risks(self) -> list[str]:
+        """Each setting of the database's own that can lose data, with its remedy."""
+
+    async def close(self) -> None: ...
 
 
 class Caps(Protocol):
@@ -98,6 +125,9 @@ class Streams(Protocol):
     async def seen_under(self, credential: str) -> dict[str, float]:
         """When each of a credential's streams was last seen, by id."""
 
+    async def recover(self) -> None:
+        """Put back escalations that the database has lost. For about once a second."""
+
     async def sweep(self) -> int:
         """Forget a batch of streams that are idle or past the cap, but no escalated one."""
 
@@ -124,6 +154,9 @@ class Records(Protocol):
         """Of every key, the lowest first."""
 
     async def count(self, collection: str) -> int: ...
+
+    async def size(self, collection: str) -> int:
+        """About how many bytes it takes."""
 
     async def surplus(self, collection: str, below: float, keep: int) -> list[str]:
         """A batch of the lowest keys: those that score under `below` or miss the top `keep`."""

@@ -19,6 +19,7 @@ from service.store.base import Entry, Escalation, Stream, StreamState, Window, i
 from service.store.engine import (
     BATCH,
     DAY,
+    ESSENTIAL,
     SCAN,
     SPACES,
     Caps,
@@ -91,11 +92,12 @@ class RedisStreams:
         self, stream: Stream, epoch: int | None, escalation: Escalation
     ) -> Escalation | None:
         ticket = f"{int(time.time())}-{secrets.token_hex(4)} {stream.id}".encode()
-        campaign = escalation.at if escalation.alarm.reason == "campaign" else None
-        scores = zip(_TICKETED, (escalation.at, campaign, escalation.expires), strict=True)
-        await self._link.each(
-            [("ZADD", self._index + name, at, ticket) for name, at in scores if at is not None]
-        )
+        return await self._escalate(stream, epoch, escalation, ticket)
+
+    async def _escalate(
+        self, stream: Stream, epoch: int | None, escalation: Escalation, ticket: bytes
+    ) -> Escalation | None:
+        await self._announce(escalation, ticket)
         values = "" if epoch is None else epoch, pack_escalation(escalation), ticket
         stands, holder, due = await self._link.run_replicated(
             scripts.ESCALATE, [self._stream + stream.id], *self._about(stream), *values
@@ -152,7 +154,7 @@ class RedisStreams:
                 command, self._index + index, offset, offset + wanted - 1
             )
         ):
-            ids = [_stream_id(member) for member in members]
+            ids = [stream_id_of(member) for member in members]
             rows = await self._link.each([("HMGET", self._stream + id_, *_INFO) for id_ in ids])
             for member, stream_id, fields in zip(members, ids, rows, strict=True):
                 if fields[0] and (index == "seen" or fields[-1] == member):
@@ -178,14 +180,14 @@ class RedisStreams:
 
     async def seen_under(self, credential: str) -> dict[str, float]:
         found = await self._scan("ZSCAN", self._census[0], f"{re.escape(credential)} *")
-        return {_stream_id(member): float(seen) for member, seen in found.items()}
+        return {stream_id_of(member): float(seen) for member, seen in found.items()}
 
     async def sweep(self) -> int:
         lag = min(scripts.REINDEX_SECONDS, self._idle / 100)
         limits = time.time() - self._idle - lag, self._caps.max_streams, BATCH
         members, idle = await self._link.run(scripts.UNINDEX, self._census, *limits)
         # Idle streams expire by themselves.
-        keys = [self._stream + _stream_id(member) for member in members[idle:]]
+        keys = [self._stream + stream_id_of(member) for member in members[idle:]]
         for key in keys:
             await self._link.call("EVAL", scripts.DROP_UNLESS_ESCALATED, 1, key)
         return len(members)
@@ -209,6 +211,12 @@ class RedisStreams:
             values = time.time(), stream.credential, stream.id
             await self._link.run(scripts.INDEX, self._census, *values)
 
+    async def _announce(self, escalation: Escalation, ticket: bytes) -> None:
+        campaign = escalation.at if escalation.alarm.reason == "campaign" else ""
+        scores = escalation.at, campaign, escalation.expires or ""
+        keys = [self._index + name for name in _TICKETED]
+        await self._link.run(scripts.ANNOUNCE, keys, ticket, *scores)
+
     async def _withdraw(self, tickets: list[bytes]) -> None:
         if tickets:
             await self._link.each([("ZREM", self._index + name, *tickets) for name in _TICKETED])
@@ -222,10 +230,12 @@ class RedisRecords:
         return list(await self._link.call("HMGET", _keys(collection)[2], *keys)) if keys else []
 
     async def put(self, collection: str, rows: Sequence[Row]) -> None:
-        await self._link.run(scripts.PUT, _keys(collection), *(x for row in rows for x in row))
+        values = (value for row in rows for value in row)
+        await self._link.run(scripts.PUT, _keys(collection), int(collection in ESSENTIAL), *values)
 
     async def swap(self, collection: str, old: bytes | None, row: Row) -> bool:
-        return bool(await self._link.run(scripts.SWAP, _keys(collection), old or b"", *row))
+        values = int(collection in ESSENTIAL), old or b"", *row
+        return bool(await self._link.run(scripts.SWAP, _keys(collection), *values))
 
     async def delete(self, collection: str, keys: Sequence[str]) -> None:
         await self._link.run(scripts.DELETE, _keys(collection), *keys)
@@ -247,6 +257,9 @@ class RedisRecords:
     async def count(self, collection: str) -> int:
         return int(await self._link.call("ZCARD", _keys(collection)[0]))
 
+    async def size(self, collection: str) -> int:
+        return int(await self._link.run(scripts.SIZE, _keys(collection)))
+
     async def surplus(self, collection: str, below: float, keep: int) -> list[str]:
         found = await self._link.run(scripts.SURPLUS, _keys(collection), below, keep, BATCH)
         return [key.decode() for key in found]
@@ -260,7 +273,7 @@ def _keys(collection: str) -> list[str]:
     return [f"persist3:records:{{{collection}}}:{part}" for part in ("order", "keys", "values")]
 
 
-def _stream_id(member: bytes) -> str:
+def stream_id_of(member: bytes) -> str:
     return member.partition(b" ")[2].decode()
 
 

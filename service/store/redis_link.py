@@ -15,12 +15,15 @@ from redis.backoff import NoBackoff
 
 from service.errors import SetupError, UnavailableError
 from service.store.deadline import Deadline
+from service.store.engine import FREE_ROOM
 
 CONNECTIONS = 32
 QUEUE_DEADLINES = 10  # how long a call may wait for a connection, while Redis answers the others
 REPLICA_SECONDS = 0.1
+_KEYS_TRIED = 256  # enough to reach every shard of a cluster of dozens
 Argument = str | bytes | int | float
 _FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+_DEMOTED = (exceptions.ReadOnlyError, exceptions.MasterDownError)
 
 
 class Script:
@@ -34,6 +37,7 @@ class RedisLink:
         self._deadline = deadline
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self._missed = 0  # deadlines, so far
+        self._moved = False  # whether the address may now lead to another server than our sockets
         self._sentinel: Sentinel | None = None
         try:
             self._client = self._open(url)
@@ -65,6 +69,20 @@ class RedisLink:
         write = "EVAL", script.source, len(keys), *keys, *values
         return await self._bounded(self._replicate, write, keys[0])
 
+    async def info(self) -> list[dict[str, Any]]:
+        """Of each primary. Empty if this user may not ask."""
+        return list(await self._bounded(self._info))
+
+    async def key_on_each_server(self, prefix: str) -> list[str]:
+        if not isinstance(self._client, RedisCluster):
+            return [f"{prefix}0"]
+        await self._bounded(self._client.initialize)
+        slots, keys = self._client.nodes_manager.slots_cache, {}
+        for key in (f"{prefix}{number}" for number in range(_KEYS_TRIED)):
+            nodes = slots.get(self._client.keyslot(key))
+            keys[nodes[0].name if nodes else ""] = key
+        return list(keys.values())
+
     async def close(self) -> None:
         for client in (self._client, *(self._sentinel.sentinels if self._sentinel else ())):
             await client.aclose()
@@ -78,15 +96,46 @@ class RedisLink:
                     raise TimeoutError
                 try:
                     async with Deadline(self._deadline):
-                        return await work(*arguments)
+                        return await self._on_primary(work, *arguments)
                 except (TimeoutError, exceptions.TimeoutError):
                     self._missed += 1
+                    self._moved = True
                     raise
         except _FAULTS as error:
             # A failed pipeline's message quotes the command, which may hold a prompt.
             cause = str(error).rpartition("caused error: ")[2]
             cause = cause or f"no answer within {self._deadline:g} s"
+            if isinstance(error, exceptions.OutOfMemoryError):
+                cause = f"{cause.partition(' script: ')[0]} Redis is full. {FREE_ROOM}"
             raise UnavailableError("store", f"Redis: {cause}") from None
+
+    async def _on_primary(self, work: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        """After a failover behind one address, the old primary keeps our sockets open."""
+        if self._moved:
+            await self._reconnect()
+        try:
+            return await work(*arguments)
+        except exceptions.ResponseError as error:
+            # Redis 6 wraps a script's error in one of its own.
+            if not (isinstance(error, _DEMOTED) or "-READONLY " in str(error)):
+                raise
+        await self._reconnect()
+        return await work(*arguments)
+
+    async def _reconnect(self) -> None:
+        self._moved = False
+        if pool := getattr(self._client, "connection_pool", None):  # a cluster finds its own way
+            await pool.disconnect(inuse_connections=False)
+
+    async def _info(self) -> Any:
+        try:
+            if not isinstance(self._client, RedisCluster):
+                return [await self._client.info()]
+            await self._client.initialize()
+            nodes = self._client.get_primaries()
+            return [await self._client.execute_command("INFO", target_nodes=n) for n in nodes]
+        except exceptions.ResponseError:  # forbidden, or renamed
+            return []
 
     async def _evaluate(self, script: Script, *arguments: Argument) -> Any:
         try:

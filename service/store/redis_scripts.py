@@ -10,6 +10,9 @@ from service.store.redis_link import Script
 
 REINDEX_SECONDS = 30  # how far the list of streams may lag behind a stream's last request
 
+# A full Redis stops a script only at its first write, and only if that can take more memory.
+_EVEN_IF_FULL = "redis.call('PERSIST', KEYS[1])"
+
 # ARGV starts with: the time, the idle limit in seconds, and who the stream is.
 _STREAM = f"""
 local key, now, idle = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2])
@@ -68,15 +71,25 @@ return {{data, added, total, due, tonumber(epoch), state[2], state[3]}}
 """)
 
 ESCALATE = Script(f"""{_STREAM}
-if state[2] or (ARGV[4] ~= '' and ARGV[4] ~= epoch) then return {{state[2], state[5], 0}} end
+local given = tonumber(ARGV[4]) or tonumber(epoch)
+if state[2] or given < tonumber(epoch) then return {{state[2], state[5], 0}} end
+{_EVEN_IF_FULL}
 local due = 0
 if state[1] and ARGV[4] == '' then  -- an operator's doing, and no request of the stream's
     redis.call('HSET', key, 'escalation', ARGV[5], 'ticket', ARGV[6])
 else
     due = write('escalation', ARGV[5], 'ticket', ARGV[6])
 end
+redis.call('HSET', key, 'epoch', given)  -- later than the stored one, if Redis has lost data
 redis.call('PERSIST', key)
 return {{ARGV[5], ARGV[6], due}}
+""")
+
+# KEYS are indexes. ARGV has a ticket, and its score in each or nothing.
+ANNOUNCE = Script(f"""{_EVEN_IF_FULL}
+for at, key in ipairs(KEYS) do
+    if ARGV[at + 1] ~= '' then redis.call('ZADD', key, ARGV[at + 1], ARGV[1]) end
+end
 """)
 
 CLOSE = Script(f"""{_STREAM}
@@ -117,7 +130,7 @@ redis.call('HDEL', KEYS[1], 'indexed')
 """
 
 # KEYS: "credential id" by the time last seen, and the number of streams for each credential.
-INDEX = Script("""
+INDEX = Script(f"""{_EVEN_IF_FULL}
 if redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3]) == 1 then
     redis.call('HINCRBY', KEYS[2], ARGV[2], 1)
 end
@@ -148,7 +161,9 @@ return {{members, old}}
 # A collection's KEYS: its keys by score, its keys by name, and its values.
 SURPLUS = Script(f"{_SURPLUS} return members")
 
-_PUT = """
+# ARGV[1] is 1 if the collection is essential.
+_PUT = f"""
+if ARGV[1] == '1' then {_EVEN_IF_FULL} end
 for at = first, #ARGV, 3 do
     redis.call('ZADD', KEYS[1], ARGV[at + 1], ARGV[at])
     redis.call('ZADD', KEYS[2], 0, ARGV[at])
@@ -157,11 +172,11 @@ end
 return 1
 """
 
-PUT = Script(f"local first = 1 {_PUT}")
+PUT = Script(f"local first = 2 {_PUT}")
 
 SWAP = Script(f"""
-if (redis.call('HGET', KEYS[3], ARGV[2]) or '') ~= ARGV[1] then return 0 end
-local first = 2 {_PUT}
+if (redis.call('HGET', KEYS[3], ARGV[3]) or '') ~= ARGV[2] then return 0 end
+local first = 3 {_PUT}
 """)
 
 DELETE = Script("""
@@ -170,6 +185,14 @@ for _, key in ipairs(ARGV) do
     redis.call('ZREM', KEYS[2], key)
     redis.call('HDEL', KEYS[3], key)
 end
+""")
+
+SIZE = Script("""
+local size = 0
+for _, key in ipairs(KEYS) do
+    size = size + (redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 500) or 0)
+end
+return size
 """)
 
 PAGE = Script("""

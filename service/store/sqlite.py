@@ -17,6 +17,7 @@ from service.store.base import (
 from service.store.engine import (
     BATCH,
     DAY,
+    ESSENTIAL,
     MOST_CLOSED,
     SCAN,
     SPACES,
@@ -30,7 +31,7 @@ from service.store.engine import (
     split_marks,
     unpack_standing,
 )
-from service.store.sqlite_file import SqliteFile
+from service.store.sqlite_file import Mode, SqliteFile
 
 _ONE = "WHERE space = ? AND id = ?"
 _INFO = (
@@ -146,7 +147,7 @@ class SqliteStreams:
     async def clear_windows(self, stream_id: str) -> None:
         await self._file.for_request(
             lambda db: db.execute(f"DELETE FROM windows {_ONE}", (self._space, stream_id)).rowcount,
-            "write",
+            "freeing",
         )
 
     async def erase_user(self, stream_id: str) -> bool:
@@ -199,6 +200,9 @@ class SqliteStreams:
             start = end
         return found
 
+    async def recover(self) -> None:
+        """A file loses nothing while a process has it open."""
+
     async def sweep(self) -> int:
         def job(db: Connection) -> int:
             drop = (
@@ -213,7 +217,7 @@ class SqliteStreams:
             excess = min(max(self._count(db, "") - self._caps.max_streams, 0), BATCH)
             return dropped + db.execute(drop, (self._space, 1, now, excess)).rowcount
 
-        dropped = await self._file.for_operator(job, "write")
+        dropped = await self._file.for_operator(job, "freeing")
         if not dropped:
             self._file.checkpoint()
         return dropped
@@ -256,7 +260,7 @@ class SqliteRecords:
     async def put(self, collection: str, rows: Sequence[Row]) -> None:
         values = [(collection, *row) for row in rows]
         await self._file.for_operator(
-            lambda db: db.executemany(self._PUT, values).rowcount, "write"
+            lambda db: db.executemany(self._PUT, values).rowcount, _mode(collection)
         )
 
     async def swap(self, collection: str, old: bytes | None, row: Row) -> bool:
@@ -265,12 +269,13 @@ class SqliteRecords:
                 db.execute(self._PUT, (collection, *row))
             return unchanged
 
-        return await self._file.for_operator(job, "write")
+        return await self._file.for_operator(job, _mode(collection))
 
     async def delete(self, collection: str, keys: Sequence[str]) -> None:
         query = "DELETE FROM records WHERE collection = ? AND key = ?"
         await self._file.for_operator(
-            lambda db: db.executemany(query, [(collection, key) for key in keys]).rowcount, "write"
+            lambda db: db.executemany(query, [(collection, key) for key in keys]).rowcount,
+            "freeing",
         )
 
     async def page(self, collection: str, offset: int, limit: int) -> list[bytes]:
@@ -289,6 +294,10 @@ class SqliteRecords:
     async def count(self, collection: str) -> int:
         return int((await self._column("count(*)", "", collection))[0])
 
+    async def size(self, collection: str) -> int:
+        (size,) = await self._column("total(length(value) + 3 * length(key))", "", collection)
+        return int(size)
+
     async def surplus(self, collection: str, below: float, keep: int) -> list[str]:
         excess = await self.count(collection) - keep
         query = "SELECT key, score FROM records WHERE collection = ? ORDER BY score, key LIMIT ?"
@@ -298,6 +307,10 @@ class SqliteRecords:
     async def _column(self, column: str, rest: str, *values: object) -> list[Any]:
         query = f"SELECT {column} FROM records WHERE collection = ? {rest}"
         return [row[0] for row in await _select(self._file, query, *values)]
+
+
+def _mode(collection: str) -> Mode:
+    return "durable" if collection in ESSENTIAL else "write"
 
 
 async def _select(file: SqliteFile, query: str, *values: object) -> list[Any]:

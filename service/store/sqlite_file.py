@@ -1,7 +1,10 @@
 """One SQLite file, shared by worker processes, used without holding up the event loop."""
 
 import asyncio
+import resource
+import shutil
 import sqlite3
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -11,13 +14,17 @@ from typing import Literal, TypeVar
 
 from service.errors import UnavailableError
 from service.store.deadline import Deadline
-from service.store.engine import FORMAT, check_format
+from service.store.engine import FORMAT, FREE_ROOM, Room, check_format
+from service.store.sqlite_reserve import Reserve
 
 T = TypeVar("T")
 Job = Callable[[sqlite3.Connection], T]
-Mode = Literal["read", "write", "durable"]  # a write survives a crash; a durable one, a power cut
+# A write survives a crash, and a durable one a power cut. The last two may spend the reserve.
+Mode = Literal["read", "write", "durable", "freeing"]
 
 WRITES_PER_CHECKPOINT = 2000
+_NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE  # the second, past a file size limit
+_PROBE = "INSERT OR REPLACE INTO records VALUES ('probe', 'latest', ?, '')"
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE streams (
@@ -85,6 +92,26 @@ class SqliteFile:
         self._count(mode)
         return await self._run("operator", job, mode)
 
+    async def probe(self) -> None:
+        await self.for_operator(lambda db: db.execute(_PROBE, (time.time(),)).rowcount, "write")
+        if self._path:
+            with suppress(OSError):
+                await asyncio.to_thread(Reserve(self._path.parent).refill)
+
+    async def room(self) -> Room | None:
+        def job(db: sqlite3.Connection) -> Room:
+            size, pages, unused = (
+                db.execute(f"PRAGMA {name}").fetchone()[0]
+                for name in ("page_size", "page_count", "freelist_count")
+            )
+            growth = self._growth(size * pages)
+            return Room(growth and growth + size * unused, size * (pages - unused))
+
+        return await self.for_operator(job, "read") if self._path else None
+
+    async def risks(self) -> list[str]:
+        return []
+
     def checkpoint(self) -> None:
         """Empty the write-ahead log in the background. It may hold text that has been erased."""
         self._writes = 0
@@ -113,18 +140,50 @@ class SqliteFile:
                 )
         except (sqlite3.Error, OSError) as error:
             cause = str(error) or f"locked or stalled for {self._deadline:g} s"
-            raise UnavailableError("store", f"SQLite at {self._path}: {cause}.") from error
+            remedy = f" Check the room on its disk. {FREE_ROOM}" if _code(error) in _NO_ROOM else ""
+            raise UnavailableError("store", f"SQLite at {self._path}: {cause}.{remedy}") from error
 
     def _on_thread(self, lane: str, job: Job[T], mode: Mode) -> T:
         connection = self._connection(lane)
         if lane == "request":
             self._connection("loop")
         connection.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
-        return _transact(connection, job, mode)
+        if lane == "operator" and mode != "read" and self._log_is_large():
+            self._checkpoint()
+        try:
+            return _transact(connection, job, mode)
+        except sqlite3.Error as error:
+            if _code(error) not in _NO_ROOM:
+                raise
+        return self._without_room(lane, job, mode)
 
-    def _checkpoint(self) -> None:
+    def _without_room(self, lane: str, job: Job[T], mode: Mode) -> T:
+        """Try again with the room that the log took, and then with the reserve's."""
+        assert self._path
+        while True:
+            self._checkpoint(lane)
+            try:
+                return _transact(self._connection(lane), job, mode)
+            except sqlite3.Error as error:
+                entitled = _code(error) == sqlite3.SQLITE_FULL and mode in ("durable", "freeing")
+                if not (entitled and Reserve(self._path.parent).spend()):
+                    raise
+
+    def _growth(self, size: int) -> int:
+        """By how many bytes a file of this size can grow."""
+        assert self._path
+        free = shutil.disk_usage(self._path).free
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        return free if limit == resource.RLIM_INFINITY else min(free, max(limit - size, 0))
+
+    def _log_is_large(self) -> bool:
+        """Emptying the log can take as much room again, so that must come well before the end."""
+        size = Path(f"{self._path}-wal").stat().st_size
+        return size > self._growth(size) // 4
+
+    def _checkpoint(self, lane: str = "operator") -> None:
         with suppress(sqlite3.Error, OSError):  # the next one catches up
-            connection = self._connection("operator")
+            connection = self._connection(lane)
             # The first does most of the work and blocks nobody. The second holds up writers, so
             # it does not wait long for a reader, such as a backup.
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
@@ -167,6 +226,10 @@ def _create(path: Path) -> None:
             connection.executescript(SCHEMA + "PRAGMA journal_mode = WAL;")
         with suppress(FileExistsError):
             path.hardlink_to(draft)
+
+
+def _code(error: Exception) -> int | None:
+    return getattr(error, "sqlite_errorcode", None)
 
 
 def _wait_for_locks(connection: sqlite3.Connection, seconds: float) -> None:

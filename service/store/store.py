@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from service.store.base import (
     CAMPAIGN,
@@ -18,6 +18,7 @@ from service.store.engine import (
     FORMAT,
     Caps,
     Counts,
+    Database,
     Records,
     Row,
     StreamInfo,
@@ -36,32 +37,54 @@ class Store:
         spaces: Sequence[Streams],
         records: Records,
         caps: Caps,
-        close: Callable[[], Awaitable[None]],
+        database: Database,
+        report_loss: Callable[[str], None],
     ) -> None:
         """`spaces` are the streams of this server's mode, and then those of the other mode."""
         self._streams = streams = spaces[0]
         self._caps = caps
-        self._secrets: dict[str, bytes] = {}
+        self._secrets: dict[str, Row] = {}  # the score is when it was made
         self.records = records
-        self.close = close
+        self.report_loss = report_loss
+        self.probe = database.probe
+        self.room = database.room
+        self.risks = database.risks
+        self.close = database.close
         self.append = streams.append
         self.close_conversation = streams.close_conversation
         self.erase_user = streams.erase_user
         self.knows_credential = streams.knows_credential
         self.credentials = streams.credentials
         # This store, and then the same one as a server in the other mode sees it.
-        self.modes: list[Store] = [self, *(Store([s], records, caps, close) for s in spaces[1:])]
+        others = (Store([each], records, caps, database, report_loss) for each in spaces[1:])
+        self.modes: list[Store] = [self, *others]
 
     async def secret(self, name: str = "hash key") -> bytes:
-        """Made on first use. A store that has lost its data gets the same one back."""
+        """Made on first use. A store that has lost its data gets the same one back.
+
+        A replica that started on the empty store may have made another. The older one wins.
+        """
         while True:
+            known = self._secrets.get(name)
             (found,) = await self.records.get("secrets", [name])
             if found:
                 check_format(found[0])
-                self._secrets[name] = found[1:]
-                return found[1:]
-            offer = bytes([FORMAT]) + (self._secrets.get(name) or secrets.token_bytes(32))
-            await self.records.swap("secrets", None, Row(name, 0, offer))
+                if known and known.value == found:
+                    return found[1:]
+                made = (await self.records.scores("secrets")).get(name, 0)
+                if not known or made <= known.score:
+                    self._secrets[name] = Row(name, made, found)
+                    return found[1:]
+            offer = known or Row(name, time.time(), bytes([FORMAT]) + secrets.token_bytes(32))
+            if await self.records.swap("secrets", found, offer) and known:
+                self.report_loss(f"the {name}")
+
+    async def recover(self) -> None:
+        """Put back the secrets and escalations that were lost. For about once a second."""
+        for name in list(self._secrets):
+            await self.secret(name)
+        for mode in self.modes:
+            await mode._streams.recover()
 
     async def standing(self, stream: Stream) -> tuple[Stream, StreamState]:
         standing = await self._streams.standing(stream.id)
@@ -134,8 +157,6 @@ class Store:
 
     async def sweep(self) -> None:
         """Housekeeping, for about once a minute."""
-        for name in list(self._secrets):
-            await self.secret(name)
         await self._expire()
         while await self._streams.sweep():
             pass

@@ -264,6 +264,15 @@ async def test_records(store):
     assert await records.count("c") == 2
 
 
+async def test_a_sound_store_takes_the_probe_and_knows_its_room(store):
+    await store.probe()
+    assert await store.risks() == []
+    assert min(await store.room()) > 0
+    await store.records.put("c", [Row(str(n), n, bytes(10_000)) for n in range(20)])
+    assert 200_000 <= await store.records.size("c") < 300_000
+    assert await store.records.size("none") == 0
+
+
 async def test_a_later_format_is_refused_by_name(store):
     await store.records.put("secrets", [Row("hash key", 0, bytes([2]) + bytes(32))])
     with pytest.raises(UnavailableError, match="format 2"):

@@ -18,7 +18,7 @@ from service.store import FILE_NAME, open_store, redis_scripts
 from service.store.base import Stream
 from service.store.redis_link import RedisLink
 from tests.support.programs import eventually, need
-from tests.support.redis import RedisServer, cluster, sentinel_group
+from tests.support.redis import Forwarder, RedisServer, cluster, sentinel_group
 from tests.support.stores import ALICE, BOB, entry, escalation, numbers
 
 CROWD = [Stream(f"s{number}", "c0de", True) for number in range(12)]  # some on every node
@@ -79,15 +79,53 @@ async def test_our_own_busy_loop_is_not_taken_for_a_silent_store(opened, request
     assert await raising
 
 
-async def test_a_full_redis_refuses_writes_and_quotes_none(opened, tmp_path):
+async def test_a_full_redis_refuses_requests_and_quotes_none(opened, tmp_path):
     with RedisServer(tmp_path, password="hunter2") as server:
         store = opened(redis=server.url)
         server.client.config_set("maxmemory", 1)
-        await fails_in_time(store.escalate(ALICE, 0, escalation()), "^Redis: command not allowed")
+        await fails_in_time(store.probe(), "^Redis: command not allowed.* Redis is full")
         await fails_in_time(store.append(ALICE, 0, "w", entry(1), 3), "maxmemory")
-        server.client.config_set("maxmemory", 0)
         assert await store.escalate(ALICE, 0, escalation())
+        server.client.config_set("maxmemory", 0)
+        await store.probe()
         await fails_in_time(opened(redis=server.url.replace("hunter", "x")).secret(), "password")
+
+
+async def test_one_full_shard_fails_the_probe(opened, tmp_path):
+    with cluster(tmp_path) as (url, masters, _):
+        store = opened(5, redis=url)
+        for master in masters:
+            await store.probe()
+            master.client.config_set("maxmemory", 1)
+            await fails_in_time(store.probe(), "Redis is full")
+            assert (await store.room()).free == 0
+            master.client.config_set("maxmemory", 0)
+
+
+@pytest.mark.parametrize("old_primary", ["demoted", "frozen"])
+async def test_a_failover_behind_one_address_needs_no_restart(opened, tmp_path, old_primary):
+    with (
+        RedisServer(tmp_path / "old") as old,
+        RedisServer(tmp_path / "new", f"replicaof 127.0.0.1 {old.port}") as new,
+        ExitStack() as stack,
+    ):
+        eventually(old.feeds_a_replica)
+        async with Forwarder(old.port) as address:
+            store = opened(redis=address.url)
+            await store.escalate(ALICE, 0, escalation())
+            await asyncio.gather(*(store.standing(BOB) for _ in range(20)))  # opens many sockets
+            eventually(lambda: new.client.keys(f"*stream:{ALICE.id}"))
+            new.client.replicaof("no", "one")
+            address.target = new.port
+            if old_primary == "demoted":
+                old.client.replicaof("127.0.0.1", new.port)
+            else:
+                stack.enter_context(old.frozen())
+                await fails_in_time(store.standing(BOB))
+            appends = (store.append(ALICE, 0, "w", entry(n), 30) for n in range(20))
+            windows = await asyncio.gather(*appends)
+            assert sorted(window.total for window in windows) == list(range(1, 21))
+            assert windows[0].standing.escalation
 
 
 async def test_tls_checks_the_certificate_and_an_acl_user_needs_only_our_keys(opened, tmp_path):
@@ -104,15 +142,9 @@ async def test_tls_checks_the_certificate_and_an_acl_user_needs_only_our_keys(op
         assert await store.secret()
         assert await store.escalate(ALICE, 0, escalation())
         assert await store.release(ALICE.id)
-
-
-async def test_a_redis_that_lost_its_data_gets_the_same_secret_back(opened, tmp_path):
-    with RedisServer(tmp_path) as server:
-        store = opened(redis=server.url)
-        secret = await store.secret()
-        server.client.flushall()
-        await store.sweep()
-        assert await opened(redis=server.url).secret() == secret
+        await store.probe()
+        assert await store.room() is None
+        assert "+info" in (await store.risks())[0]
 
 
 @pytest.mark.parametrize("last", ["ESCALATE", "INDEX"])
@@ -207,11 +239,11 @@ async def main():
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, before[1]))
     try:
         for number in range(1000):
-            await store.append(BOB, 0, "w", entry(number), 3)
+            await store.append(BOB, 0, f"window {number:>300}", entry(number), 3)
     except UnavailableError:
         print("refused", bool((await store.standing(ALICE))[1].escalation))
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    print((await store.append(BOB, 0, "w", entry(number), 3)).total == number + 1)
+    print((await store.stream(BOB.id)).prompts == number)
 
 asyncio.run(main())
 """

@@ -1,8 +1,9 @@
 """Real Redis processes on loopback: alone, under Sentinel, and as a cluster."""
 
+import asyncio
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 import redis
@@ -16,7 +17,7 @@ from tests.support.programs import eventually, need
 class RedisServer:
     """Keeps an append-only file, so it has its data again after `kill` and `start`."""
 
-    def __init__(self, folder, *lines, password=None, sentinel=False):
+    def __init__(self, folder, *lines, password=None, sentinel=False, append_only=True):
         folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -26,7 +27,7 @@ class RedisServer:
         )
         lines = [f"port {self.port}", "bind 127.0.0.1", f'dir "{folder}"', "logfile log", *lines]
         if not sentinel:
-            lines += ['save ""', "appendonly yes", "repl-diskless-sync-delay 0"]
+            lines += ['save ""', "repl-diskless-sync-delay 0", *["appendonly yes"] * append_only]
         if password:
             lines += [f"requirepass {password}", f"masterauth {password}"]
         (folder / "redis.conf").write_text("\n".join(lines) + "\n")
@@ -67,6 +68,37 @@ class RedisServer:
         assert self._process.poll() is None, "redis-server ended at its start"
         with suppress(redis.ConnectionError):
             return self.client.ping()
+
+
+class Forwarder:
+    """One address for whichever server is `target`. Open connections stay where they are."""
+
+    def __init__(self, target):
+        self.target, self.port = target, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._connections = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._connect, "127.0.0.1", self.port)
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        for connection in self._connections:
+            connection.cancel()
+        await asyncio.gather(*self._connections)
+
+    async def _connect(self, reader, writer):
+        self._connections.add(asyncio.current_task())
+        with suppress(asyncio.CancelledError, OSError):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
+            await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+
+
+async def _copy(reader, writer):
+    with closing(writer):
+        while data := await reader.read(2**16):
+            writer.write(data)
 
 
 @contextmanager
