@@ -57,9 +57,10 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
         return JSONResponse(body, 503 if problems else 200)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        count, escalated = None, []
+    async def metrics(request: Request) -> Response:
+        count, escalated, operator = None, [], False
         with suppress(UnavailableError):
+            operator = bool(await operations_of(request).access.bearer(request))
             newest = await runtime.store.streams(escalated=True, limit=ESCALATED_STREAMS)
             escalated = [
                 (s.stream.id, s.standing.escalation) for s in newest if s.standing.escalation
@@ -67,7 +68,7 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
             count = (await runtime.store.counts()).escalated
         ready, bundles = not runtime.problems(), list(runtime.bundles.values())
         status = Status(ready, runtime.settings.shadow, bundles, count, escalated)
-        return Response(runtime.telemetry.scrape(status), media_type=CONTENT_TYPE)
+        return Response(runtime.telemetry.scrape(status, operator), media_type=CONTENT_TYPE)
 
     app.include_router(api.router, prefix="/admin")
     app.include_router(screen.router, prefix="/admin")

@@ -42,9 +42,12 @@ class Telemetry:
         """For one that no request met."""
         self._metrics.count_failure(dependency)
 
-    def scrape(self, status: Status) -> bytes:
-        """The body of `/metrics`, for all workers together."""
-        return exposition(self._folder, status)
+    def scrape(self, status: Status, evidence: bool = False) -> bytes:
+        """The body of `/metrics`, for all workers together.
+
+        Each stream's `evidence` would show an attacker how far they can go.
+        """
+        return exposition(self._folder, status, evidence)
 
     def close(self) -> None:
         self._metrics.close()

@@ -53,13 +53,13 @@ class _Collector:
         return self.metrics
 
 
-def exposition(folder: Path, status: Status) -> bytes:
+def exposition(folder: Path, status: Status, evidence: bool) -> bytes:
     totals, now = Tally.totals(folder), time.time()
     metrics = itertools.chain(
         _counters(totals),
         _histograms(totals),
         _alarms(folder, now),
-        _evidence(folder, now),
+        _evidence(folder, now) if evidence else (),
         _status(status),
     )
     return generate_latest(_Collector(metrics))

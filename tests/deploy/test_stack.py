@@ -117,6 +117,16 @@ def test_the_alerts_read_series_that_exist(live):
         assert live.query(selector), selector
 
 
+def test_evidence_reaches_only_the_holder_of_the_token(live):
+    url = f"{live.stack.url(8081)}/metrics"
+    assert f'persist3_stream_evidence{{stream="{live.attacker}"}}' in live.http.get(url).text
+    for headers in ({}, {"authorization": "Bearer key"}):
+        text = httpx.get(url, headers=headers).text
+        assert "persist3_stream_alarms{" in text
+        assert "stream_evidence" not in text and "stream_threshold" not in text
+    assert not live.query("persist3_stream_evidence")  # Prometheus asks for no password
+
+
 def only(rows):
     ((labels, figure),) = rows.items()
     return labels, figure
@@ -134,9 +144,6 @@ STAGES = {(stage,) for stage in ("parse", "store", "states", "guards", "detector
 EXPECTED = {
     "Alarms per stream": lambda live, rows: only(rows) == ((live.reason, live.attacker), 1),
     "Escalated now": lambda live, rows: only(rows)[0] == ("block", live.reason, live.attacker),
-    "Evidence less threshold, top streams": lambda live, rows: (
-        len(rows) == 2 and max(rows, key=rows.get) == (live.attacker,)
-    ),
     "Alarms by reason": lambda live, rows: rising(rows) == {(live.reason,)},
     "Escalated streams": lambda live, rows: rows == {(): 1},
     "Ready replicas": lambda live, rows: rows == {(): 1},

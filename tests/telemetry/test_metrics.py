@@ -34,7 +34,7 @@ def worker(tmp_path):
 
 
 def scrape(telemetry, status=UP):
-    families = text_string_to_metric_families(telemetry.scrape(status).decode())
+    families = text_string_to_metric_families(telemetry.scrape(status, evidence=True).decode())
     return {
         (sample.name.removeprefix("persist3_"), *sample.labels.values()): sample.value
         for family in families
