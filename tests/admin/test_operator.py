@@ -50,15 +50,16 @@ def test_every_route_needs_the_token_but_health_and_metrics(server):
         assert stranger.post("/sign-in", content=b"x" * 10_000).status_code == 413
 
 
-async def test_the_token_made_after_the_store_lost_its_data_is_accepted(tmp_path):
+async def test_the_token_outlives_the_loss_of_the_stores_data(tmp_path):
     settings = load_settings(data_dir=tmp_path, deadlines={"store": 20})
     servers, commands = open_store(settings), open_store(settings)
     access = Access(settings, servers)
     old = await operator_token(settings, servers)
     assert await access.accepts(old)
     await servers.records.delete("secrets", ["operator token"])
-    assert await access.accepts(await operator_token(settings, commands))
-    assert not await access.accepts(old)
+    assert not await access.accepts(await operator_token(settings, commands))
+    assert await operator_token(settings, commands) == old
+    assert await access.accepts(old)
     for store in (servers, commands):
         await store.close()
 
