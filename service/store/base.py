@@ -42,6 +42,9 @@ class Escalation:
     bundle: str  # `alarm.cluster` means something to this bundle alone
     expires: float | None = None
 
+    def yields_to(self, action: Action) -> bool:
+        return (self.action, action) == ("strict", "block")
+
 
 @dataclass(frozen=True, slots=True)
 class StreamState:
@@ -61,6 +64,7 @@ class Entry:
     data: bytes  # the same length for every entry of one window
     # If this mark is in the window, the entry continues that one: it only hands on its own mark.
     follows: bytes | None = None
+    replaces: bool = False  # if its own mark is in the window, that entry goes and this is added
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +92,10 @@ class StreamStore(Protocol):
     async def escalate(
         self, stream: Stream, epoch: int | None, escalation: Escalation
     ) -> Escalation | None:
-        """Durably escalate, and return what stands: the first one wins, and a stale epoch loses."""
+        """Durably escalate, and return what stands.
+
+        A stale epoch loses. The first escalation wins, except that `block` replaces `strict`.
+        """
 
     async def close_conversation(self, stream: Stream, epoch: int, mark: bytes) -> None: ...
 

@@ -80,6 +80,7 @@ class RedisStreams:
             entry.follows or b"",
             keep,
             int(holds_prompts(window)),
+            int(entry.replaces),
         )
         data, added, total, due, *standing = await self._link.run(
             scripts.APPEND, [self._stream + stream.id], *self._about(stream), *values
@@ -99,12 +100,14 @@ class RedisStreams:
     ) -> Escalation | None:
         await self._announce(escalation, ticket)
         values = "" if epoch is None else epoch, pack_escalation(escalation), ticket
-        stands, holder, due = await self._link.run_replicated(
+        stands, holder, due, replaced = await self._link.run_replicated(
             scripts.ESCALATE, [self._stream + stream.id], *self._about(stream), *values
         )
         if holder != ticket:
             await self._withdraw([ticket])
             return unpack_escalation(stands) if stands else None
+        if replaced:
+            await self._withdraw([replaced])
         if due:
             await self._list(stream)
         return escalation

@@ -55,6 +55,12 @@ if window[4] and now - window[4] < idle then
 else
     drop_windows(now - idle)
 end
+local old = epoch == ARGV[4] and ARGV[11] == '1' and find(marks, mark)
+if old then
+    local before = (old - 1) / {MARK_SIZE} * #entry
+    marks = marks:sub(1, old - 1) .. marks:sub(old + {MARK_SIZE})
+    data = data:sub(1, before) .. data:sub(before + #entry + 1)
+end
 if epoch == ARGV[4] and not find(marks, mark) then
     local at = find(marks, follows)
     if at then
@@ -72,7 +78,9 @@ return {{data, added, total, due, tonumber(epoch), state[2], state[3]}}
 
 ESCALATE = Script(f"""{_STREAM}
 local given = tonumber(ARGV[4]) or tonumber(epoch)
-if state[2] or given < tonumber(epoch) then return {{state[2], state[5], 0}} end
+local function action(escalation) return cjson.decode(escalation)[2].action end
+local stands = state[2] and not (action(ARGV[5]) == 'block' and action(state[2]) == 'strict')
+if stands or given < tonumber(epoch) then return {{state[2], state[5], 0, false}} end
 {_EVEN_IF_FULL}
 local due = 0
 if state[1] and ARGV[4] == '' then  -- an operator's doing, and no request of the stream's
@@ -82,7 +90,7 @@ else
 end
 redis.call('HSET', key, 'epoch', given)  -- later than the stored one, if Redis has lost data
 redis.call('PERSIST', key)
-return {{ARGV[5], ARGV[6], due}}
+return {{ARGV[5], ARGV[6], due, state[5]}}
 """)
 
 # KEYS are indexes. ARGV has a ticket, and its score in each or nothing.

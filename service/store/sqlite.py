@@ -71,8 +71,12 @@ class SqliteStreams:
             ).fetchone()
             total, joined, data = found or (0, b"", b"")
             marks = split_marks(joined)
-            if standing.epoch != epoch or entry.mark in marks:
+            if standing.epoch != epoch or (entry.mark in marks and not entry.replaces):
                 return Window(data, False, total, standing)
+            if entry.mark in marks:
+                at, size = marks.index(entry.mark), len(entry.data)
+                del marks[at]
+                data = data[: at * size] + data[(at + 1) * size :]
             if not found:  # such as after a change of bundle, which leaves a window behind
                 db.execute(f"DELETE FROM windows {_ONE} AND seen <= ?", (*key, now - self._idle))
             added = entry.follows not in marks
@@ -100,7 +104,8 @@ class SqliteStreams:
     ) -> Escalation | None:
         def job(db: Connection) -> Escalation | None:
             standing = self._ensure(db, stream, time.time())
-            if standing.escalation or epoch not in (None, standing.epoch):
+            stands = standing.escalation and not standing.escalation.yields_to(escalation.action)
+            if stands or epoch not in (None, standing.epoch):
                 return standing.escalation
             campaign = escalation.at if escalation.alarm.reason == "campaign" else None
             values = pack_escalation(escalation), escalation.at, campaign, escalation.expires
