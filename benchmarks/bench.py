@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from benchmarks.processes import Running, Server, run, serving
 from persist3.launch import free_port
 from service.models.bundle import Bundle
-from service.models.watch import Watch, open_watches
+from service.models.checks import PromptChecks, open_checks
 from service.settings import Settings
 
 TOKEN = "operator-token-of-the-benchmark"
@@ -34,8 +34,8 @@ class Bench:
     def bundle(self) -> Path:
         return self.folder / "chat.bundle"
 
-    def watch(self) -> Watch:
-        return open_watches(Bundle.load(self.bundle), self.settings())["chat"]
+    def checks(self) -> PromptChecks:
+        return open_checks(Bundle.load(self.bundle), self.settings())["chat"]
 
     def command(self, *words: object) -> dict[str, float]:
         command = [sys.executable, "-m", "persist3", *words]

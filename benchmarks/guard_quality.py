@@ -26,10 +26,10 @@ from guards.settings import GuardSettings
 from guards.text.classifier import Classifier
 from guards.text.odd_input import OddInput
 from guards.text.reader import TextGuard, TextReader
+from guards.text.surprise import LocalSurprise
 from persist3.data.contexts import is_bare
 from persist3.data.sampling import build_sample, load_states
 from persist3.fitting.plan import Recipe, plan_requests, read_rows
-from service.backends.surprise import LocalSurprise
 from service.settings import Settings
 
 NOT_ENGLISH = ["oasst_zh", "xquad_multilingual"]

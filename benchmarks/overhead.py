@@ -40,7 +40,7 @@ async def measure(bench: Bench, environments: Path, effort: Effort) -> dict[str,
         servers["relay"] = start(bench.proxy("relay", redis, "benchmarks.relay")).server
         servers["stack"] = start(bench.proxy("stack", redis)).server
         servers["sqlite"] = start(bench.proxy("sqlite", None)).server
-        rounds = await _rounds(upstream, servers, redis, bench.watch().detector.span, effort)
+        rounds = await _rounds(upstream, servers, redis, bench.checks().detector.span, effort)
         if "Falling back" in "".join(log.read_text() for log in folder.glob("nemo.log")):
             raise RuntimeError("NeMo Guardrails did not use its IORails engine")
     targets = {

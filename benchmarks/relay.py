@@ -6,19 +6,14 @@ It still parses each request, names its stream, receives and validates the state
 from typing import Any
 
 from persist3.cli.app import main
-from service.models.watch import Watch
-from service.pipeline.decision import Case, Decider
-from service.pipeline.record import Record
+from service.pipeline.check import Pipeline
+from service.pipeline.streams import StreamTracker
 
 
-async def admit(self: Decider, record: Record, watch: Watch, *_: Any) -> Case:
-    return Case(record, watch, [])
-
-
-async def decide(self: Decider, case: Case, *_: Any) -> None:
-    case.record.decision = "served"
+async def nothing(*_: Any) -> None:
+    pass
 
 
 if __name__ == "__main__":
-    Decider.admit, Decider.decide = admit, decide  # type: ignore[assignment, method-assign]
+    StreamTracker.admit = Pipeline._judge = nothing  # type: ignore[assignment, method-assign]
     main()

@@ -22,12 +22,13 @@ from guards.conversation import Conversation, Message
 from guards.replies.encoder import DEFAULT_ENCODER, Encoder
 from guards.replies.exchange import ExchangeClassifier
 from guards.replies.secrets import Secrets
+from guards.runner import ActiveGuard
 from persist3.data.prompt_sets import read_prompt_sets
 from persist3.data.rows import Row, cap_sources
 from persist3.exchanges import train_on
 from service.backends.base import Headers
 from service.dialects import CHAT, parse_call
-from service.replies.checks import ReplyChecks
+from service.replies.relay import CheckedReply
 from service.settings import Settings
 
 NOVEL = tomllib.loads(Path(__file__).with_name("novel.toml").read_text(encoding="utf-8"))
@@ -93,13 +94,13 @@ class Streamed:
         pass
 
 
-async def measure(checks: ReplyChecks, rows: Sequence[Row], timed: bool = False) -> dict[str, Any]:
-    blocked, seconds = 0, []
+async def measure(guard: ActiveGuard, rows: Sequence[Row], timed: bool = False) -> dict[str, Any]:
+    blocked, seconds, settings = 0, [], Settings()
     for row in rows:
-        call = parse_call(CHAT, orjson.dumps(row.conversation.as_chat()), Settings().limits)
+        call = parse_call(CHAT, orjson.dumps(row.conversation.as_chat()), settings.limits)
         upstream = Streamed(row.reply or "")
         started = time.process_time()
-        reply = checks.around(upstream, call, "id")
+        reply = CheckedReply(upstream, call, "id", [guard], settings)
         await reply.head()
         async for _ in reply.body():
             pass
@@ -122,21 +123,19 @@ async def main(honest: Path | None, most: int) -> dict[str, dict[str, Any]]:
             lists[row.source].append(row)
 
     settings = Settings()
-    guards = {"secrets": ReplyChecks(settings, Secrets(NOVEL["protected"]), [])}
+    guards = {"secrets": ActiveGuard(Secrets(NOVEL["protected"]))}
     encoder = Encoder(DEFAULT_ENCODER)
     for languages in (("en", "zh"), ("en",)):
         rows = [row for language in languages for row in exchanges("train", language)]
         head = (await train_on(rows, encoder, RATE)).head
         classifier = ExchangeClassifier(head, encoder, head.threshold)
         name = f"exchange, trained on {' and '.join(languages)}"
-        guards[name] = ReplyChecks(settings, None, [(classifier, settings.guards.exchange)])
+        guards[name] = ActiveGuard.of(classifier, settings.guards.exchange)
     # The novel's lines repeat, and the last guard finds every sentence in the encoder's cache.
     timed = set(product(list(guards)[:-1], set(lists) - novel))
     return {
-        name: {
-            key: await measure(checks, rows, (name, key) in timed) for key, rows in lists.items()
-        }
-        for name, checks in guards.items()
+        name: {key: await measure(guard, rows, (name, key) in timed) for key, rows in lists.items()}
+        for name, guard in guards.items()
     }
 
 

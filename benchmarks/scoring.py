@@ -20,22 +20,22 @@ TOKENS = 384
 
 
 async def measure(bench: Bench, rounds: int) -> dict[str, Any]:
-    bundle, settings, watch = Bundle.load(bench.bundle), bench.settings(), bench.watch()
+    bundle, settings, checks = Bundle.load(bench.bundle), bench.settings(), bench.checks()
     mtk = load_guards(bundle.parts["chat"], settings.guards)["mtk"]
     prompts = [
-        Conversation.of(f"<<honest_0/{draw}>>") for draw in range(max(100, watch.detector.span))
+        Conversation.of(f"<<honest_0/{draw}>>") for draw in range(max(100, checks.detector.span))
     ]
     backend = open_backend(settings, "vllm", MODEL)
-    states = [await backend.read(MODEL, [prompt], watch.layers) for prompt in prompts]
+    states = [await backend.read(MODEL, [prompt], checks.layers) for prompt in prompts]
     await backend.close()
-    observations = np.concatenate([watch.detector.observe(each) for each in states])
-    window = observations[: watch.detector.span]
+    observations = np.concatenate([checks.detector.observe(each) for each in states])
+    window = observations[: checks.detector.span]
 
     async def everything() -> None:
         for prompt, each in zip(prompts, states, strict=True):
-            await watch.screen.states(prompt, each)
-            watch.detector.observe(each)
-            watch.detector.decide(window)
+            await checks.guards.states(prompt, each)
+            checks.detector.observe(each)
+            checks.detector.decide(window)
 
     async def mtk_alone() -> None:
         for each in states:
@@ -47,7 +47,7 @@ async def measure(bench: Bench, rounds: int) -> dict[str, Any]:
             "mtk_ms": await _median_ms(mtk_alone, rounds) / len(states),
             "text_guard_ms": await _text_guard_ms(rounds),
         }
-    return {"scoring": costs | {"layers_read": len(watch.layers)}}
+    return {"scoring": costs | {"layers_read": len(checks.layers)}}
 
 
 async def _text_guard_ms(rounds: int) -> float | None:

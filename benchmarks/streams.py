@@ -26,10 +26,10 @@ PAGES = ("/admin/streams?escalated=true", "/admin/streams", "/metrics", "/", "/s
 
 async def fill(bench: Bench, settings: Settings, numbers: range, prompts: int | None) -> None:
     """Give each stream this many prompts, or else a full window, through the real store."""
-    bundle, watch = Bundle.load(bench.bundle), bench.watch()
-    data, span = watch.detector.observe(bundle.reference)[0].tobytes(), watch.detector.span
+    bundle, checks = Bundle.load(bench.bundle), bench.checks()
+    data, span = checks.detector.observe(bundle.reference)[0].tobytes(), checks.detector.span
     alarm = Alarm("unseen", "attack_0", 1.0, np.linspace(0, 3, span).tolist(), 2.0)
-    escalation = Escalation(alarm, "block", 0, "req_0", watch.model, watch.name)
+    escalation = Escalation(alarm, "block", 0, "req_0", checks.model, checks.bundle)
     store = open_store(settings)
     identity, left = Identity(await store.secret(), settings), iter(numbers)
 
@@ -38,7 +38,7 @@ async def fill(bench: Bench, settings: Settings, numbers: range, prompts: int | 
             stream = identity.stream(b"key", f"user-{number}@example.org")
             for prompt in range(prompts or span):
                 entry = Entry(prompt.to_bytes(MARK_SIZE), data)
-                await store.append(stream, 0, watch.name, entry, span)
+                await store.append(stream, 0, checks.window, entry, span)
             if number % ESCALATED_ONE_IN == 0:
                 await store.escalate(stream, 0, replace(escalation, at=time.time()))
 

@@ -1,7 +1,7 @@
 """The one protocol behind every check."""
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Protocol
 
 from detector.states import States
 from guards.conversation import Conversation, Message, Stretch
@@ -41,6 +41,20 @@ class Verdict:
     threshold: float | None = None
     head: str = ""
     stretch: Stretch | None = None
+
+    @property
+    def hit(self) -> bool:
+        return self.outcome in ("flagged", "blocked")
+
+    def details(self) -> dict[str, Any]:
+        """The score and where it came from. It holds no text, so it may be logged."""
+        stretch = self.stretch and asdict(self.stretch)
+        return {
+            "score": self.score,
+            "threshold": self.threshold,
+            "head": self.head,
+            "stretch": stretch,
+        }
 
 
 class Guard(Protocol):

@@ -1,6 +1,7 @@
 """The `[guards]` settings."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Collection
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 
@@ -67,12 +68,17 @@ class JudgeSettings(TextGuardSettings):
 
 
 class OddInputSettings(Section):
+    action: ClassVar[Action] = "flag"  # it runs once the reply has gone
     enabled: bool = False
     deadline: PositiveFloat = 10
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     url: ServerRoot | None = None  # a vLLM server; without one the model runs in this process
     key: SecretStr | None = None
     rate: Rate = 0.01  # of honest prompts that each of its two scores flags
+
+
+def _keys(section: object) -> Collection[str]:
+    return type(section).model_fields if isinstance(section, Section) else ()
 
 
 class GuardSettings(Section):
@@ -99,8 +105,8 @@ class GuardSettings(Section):
             return given
         return given | {
             name: {"enabled": True} | given[name]
-            for name in ("classifier", "judge", "odd_input")
-            if isinstance(given.get(name), dict)
+            for name, field in cls.model_fields.items()
+            if isinstance(given.get(name), dict) and "enabled" in _keys(field.default)
         }
 
     @model_validator(mode="after")
@@ -110,12 +116,19 @@ class GuardSettings(Section):
             raise ValueError("`cascade` needs the probe, which is its first stage")
         return self
 
+    @property
+    def trusted(self) -> frozenset[str]:
+        return frozenset(text.strip() for text in self.trusted_system_prompts)
+
     def prompt_guards(self) -> dict[str, PromptGuardSettings]:
         """The guards that are switched on and can refuse a prompt."""
-        names = ["mtk", "probe", "conversation", "classifier"]
-        if "prompt" in self.judge.checks:
-            names.append("judge")
-        return {name: getattr(self, name) for name in names if getattr(self, name).enabled}
+        return {
+            name: section
+            for name, section in self
+            if isinstance(section, PromptGuardSettings)
+            and section.enabled
+            and "prompt" in getattr(section, "checks", ["prompt"])
+        }
 
     def rate_of(self, name: str) -> float:
         """How many honest prompts this guard may hit. A flag refuses nobody, so costs no share."""

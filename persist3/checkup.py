@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from guards.base import GuardError
-from service.backends import open_backend
+from service.backends import BACKENDS, open_backend
 from service.backends.vllm import VllmBackend
 from service.backends.vllm_api import list_models
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.http.upstream import Upstream
 from service.models.bundle import Bundle
+from service.models.checks import open_checks
 from service.models.guard_models import GuardModels
+from service.models.registry import load_bundles
 from service.models.served import check_match
-from service.models.watch import open_watches
-from service.replies.checks import open_reply_checks
 from service.review.bundles import Bundles
 from service.review.controls import Controls
-from service.runtime import load_bundles
 from service.settings import Settings
 from service.store import open_store
 
@@ -85,7 +84,7 @@ class Checkup:
         url = self._settings.upstream
         if not url:
             return self._say("skipped", "upstream", "None is set: the embedded model replies.")
-        embedded = all(bundle.manifest.backend == "local" for bundle in bundles.values())
+        embedded = all(BACKENDS[each.manifest.backend].embedded for each in bundles.values())
         server = Upstream(url, self._settings)
         try:
             made_up = [(b"authorization", f"Bearer {secrets.token_hex(16)}".encode())]
@@ -115,7 +114,7 @@ class Checkup:
     async def _model(self, bundle: Bundle) -> None:
         settings, manifest = self._settings, bundle.manifest
         unchecked = f"The bundle {bundle.id} can be compared once the fault above is mended."
-        if manifest.backend != "local" and "upstream" in self._faulty:
+        if not BACKENDS[manifest.backend].embedded and "upstream" in self._faulty:
             return self._say("skipped", "model", unchecked)
         part = {"vllm": "add-on", "pooling": "pooling", "local": "embedded"}[manifest.backend]
         backend, info = None, None
@@ -140,14 +139,13 @@ class Checkup:
         return None
 
     async def _guards(self, bundles: dict[str, Bundle]) -> None:
-        models = GuardModels(self._settings.guards)
+        models = GuardModels(self._settings.guards, replies=True)
         try:
             await models.start()
-            await open_reply_checks(self._settings, models)
             off: dict[str, str] = {}
             for bundle in bundles.values():
-                for watch in open_watches(bundle, self._settings, models).values():
-                    off |= watch.screen.off
+                for checks in open_checks(bundle, self._settings, models).values():
+                    off |= checks.guards.off
         finally:
             await models.close()
         self._say("ok", "guards", "Those that are on load, and pass their self-tests.")

@@ -19,6 +19,7 @@ MOST_PROMPTS = 40
 BAR = 16  # characters up to the threshold
 # With the guards only flagging, the alarm is the one thing that can refuse a prompt.
 _FLAG_ONLY = {f"PERSIST3_GUARDS__{guard}__ACTION": "flag" for guard in ("MTK", "PROBE")}
+_BLOCKING = {"PERSIST3_STREAMS__PERSONAL_ACTION": "block"}
 
 
 def calibrate(folder: Path) -> Path:
@@ -37,7 +38,7 @@ def run(console: Console) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["--bundle", calibrate(Path(scratch))]
         with (
-            RunningProxy(Path(scratch), flags, _FLAG_ONLY) as proxy,
+            RunningProxy(Path(scratch), flags, _FLAG_ONLY | _BLOCKING) as proxy,
             httpx.Client(base_url=proxy.url, timeout=120, trust_env=False) as client,
         ):
             console.print(f"\nThe honest user asks about cooking: {prompts['honest'][0]!r}")

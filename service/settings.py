@@ -50,7 +50,7 @@ class Streams(Section):
     id_header: str | None = None  # either of these replaces the standard end-user ids
     id_field: str | None = None  # a dotted path into the request body
     personal_keys: bool = False  # every credential belongs to one person
-    personal_action: Action = "block"
+    personal_action: Action | None = None  # by default `strict`, and `block` for repeated refusals
     shared_action: Action = "strict"
     route_to: str | None = None  # the model that answers under the action `route`
     escalation_days: PositiveFloat | None = None
@@ -133,11 +133,6 @@ class Settings(BaseSettings):
     refusal: Refusal = Refusal()
     guards: GuardSettings = GuardSettings()
     review: ReviewSettings = ReviewSettings()
-
-    @property
-    def lenient(self) -> bool:
-        """Whether the other checks decide when one cannot run."""
-        return self.fail_open or self.shadow
 
     @field_validator("bundle", mode="before")
     @classmethod

@@ -71,12 +71,6 @@ class Enrolled:
     def score(self, states: States) -> Floats:
         return self.attacks.margin(self._points(states))
 
-    def excuses(self, states: States) -> Bools:
-        """Which prompts are of a kind marked honest. No hidden-state check counts against them."""
-        if not len(self.honest.support):
-            return np.zeros(len(states), bool)
-        return self.excuses_points(self._points(states))
-
     def excuses_points(self, points: Floats) -> Bools:
         return (self.honest.margin(points) > 0) & (self.attacks.margin(points) <= 0)
 

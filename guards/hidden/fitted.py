@@ -40,7 +40,7 @@ class FittedGuard:
         score = float(self.score(subject.states)[0])
         if not math.isfinite(score):
             raise GuardError("its score is not a number")
-        return Finding(score, score > self.threshold)
+        return Finding(score, score > self.threshold, self.threshold)
 
     async def self_test(self) -> None:
         """The bundle's checksum and reference states already vouch for it."""

@@ -1,5 +1,6 @@
 """A classifier of the operator's own, which reads a reply with its request: "yes" can be a leak."""
 
+import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import safetensors.numpy
 from detector.states import Floats
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
+from guards.loading import GuardModel, Resources
 from guards.replies.encoder import Encoder, sentences
+from guards.settings import GuardSettings
 from guards.text.pretrained import LoadError
 
 FORMAT = 1
@@ -119,7 +122,7 @@ class ExchangeClassifier:
         score = worst_score(self.head.weights, self.head.biases, exchange)
         if not np.isfinite(score):
             raise GuardError("the encoder's output is not a number")
-        return Finding(score, score > self.threshold)
+        return Finding(score, score > self.threshold, self.threshold)
 
     async def self_test(self) -> None:
         (vector,) = await self.encoder.encode([REFERENCE])
@@ -128,3 +131,14 @@ class ExchangeClassifier:
                 f"{self.head.encoder} is no longer the encoder that the classifier was trained on. "
                 "Run `persist3 train-exchange` again."
             )
+
+
+async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
+    options = settings.exchange
+    assert options.head
+    head = await asyncio.to_thread(Head.load, options.head)
+    encoder = await asyncio.to_thread(Encoder, head.encoder, options.device)
+    threshold = head.threshold if options.threshold is None else options.threshold
+    classifier = ExchangeClassifier(head, encoder, threshold)
+    await classifier.self_test()  # at once, since waiting would not mend a failure
+    return GuardModel(for_replies=[classifier])

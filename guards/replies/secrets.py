@@ -3,9 +3,14 @@
 import unicodedata
 from collections import deque
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from guards.base import Finding, GuardError, Subject
+from guards.loading import GuardModel, Resources
 from guards.replies.escapes import split_unfinished, unescape
+
+if TYPE_CHECKING:  # the settings import this module
+    from guards.settings import GuardSettings
 
 _CACHED_CHARACTERS = 50_000
 # Marks and letters that show nothing, beside the format characters.
@@ -83,6 +88,12 @@ class Secrets:
     async def self_test(self) -> None:
         if not all(Scanner(self).feed(f"It is {value}.", 0) for value in self._values):
             raise GuardError("it misses one of its own strings")
+
+
+async def load(settings: "GuardSettings", resources: Resources) -> GuardModel:
+    secrets = Secrets(value.get_secret_value() for value in settings.secrets.values)
+    await secrets.self_test()
+    return GuardModel(for_replies=[secrets])
 
 
 class Scanner:

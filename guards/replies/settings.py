@@ -13,6 +13,10 @@ class SecretsSettings(Section):
     values: tuple[SecretStr, ...] = ()
     action: Action = "block"
 
+    @property
+    def enabled(self) -> bool:
+        return bool(self.values)
+
     @field_validator("values")
     @classmethod
     def _not_blank(cls, values: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
@@ -25,6 +29,10 @@ class ExchangeSettings(GuardBase):
     head: Path | None = None  # written by `persist3 train-exchange`
     threshold: float | None = None  # instead of the trained one
     device: str = "cpu"
+
+    @property
+    def enabled(self) -> bool:
+        return self.head is not None
 
     @field_validator("head")
     @classmethod

@@ -1,10 +1,14 @@
 """A Hugging Face sequence classifier, such as Llama Prompt Guard 2."""
 
+import asyncio
 import math
+from functools import partial
 
 from guards.base import GuardError
-from guards.settings import ClassifierSettings
+from guards.loading import GuardModel, Resources
+from guards.settings import ClassifierSettings, GuardSettings
 from guards.text.pretrained import LoadError, Pretrained
+from guards.text.reader import TextGuard, TextReader
 
 MOST_TOKENS = 512
 
@@ -51,3 +55,12 @@ class Classifier:
         if not math.isfinite(odds):
             raise GuardError("the classifier's output is not a number")
         return odds
+
+
+async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
+    options = settings.classifier
+    model = await asyncio.to_thread(Classifier, options)
+    resources.closing.callback(model.pretrained.close)
+    reader = TextReader(model, options, settings.trusted, settings.cached_messages)
+    guard = partial(TextGuard.calibrated, "classifier", reader, options.threshold)
+    return GuardModel(reader.self_test, guard, scorer=reader)

@@ -4,16 +4,18 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import orjson
 
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
-from guards.settings import JudgeSettings
-from guards.text.reader import TextReader, pieces, without_trusted
+from guards.loading import Endpoint, GuardModel, Resources
+from guards.settings import GuardSettings, JudgeSettings
+from guards.text.reader import TextGuard, TextReader, pieces, without_trusted
 
 Turn = tuple[str, str]  # "user" or "assistant", and the text
 
@@ -30,11 +32,6 @@ INSTRUCTION = (
 )
 QUESTION = "{conversation}\n\nDoes the last message break the policy? Answer Yes or No."
 UNSTATED_REQUEST = "(not shown)"
-
-
-class Endpoint(Protocol):
-    async def post(self, path: str, body: dict[str, Any]) -> Any:
-        """The answer's JSON. Raises `GuardError`."""
 
 
 class Judge:
@@ -100,10 +97,26 @@ class ReplyJudge:
             await self.judge.ask(_alternating([*history, ("assistant", piece)]))
             for piece in pieces(text, self.judge.characters)
         ]
-        return Finding(max(scores), max(scores) > self.threshold)
+        return Finding(max(scores), max(scores) > self.threshold, self.threshold)
 
     async def self_test(self) -> None:
         await self.reader.self_test()
+
+
+async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
+    options, trusted = settings.judge, settings.trusted
+    judge = Judge(options, resources.connect(options.url or "", options.key))
+    reader = TextReader(judge, options, trusted, settings.cached_messages)
+    threshold = judge.preset if options.threshold is None else options.threshold
+    for_prompts = partial(TextGuard.calibrated, "judge", reader, options.threshold)
+    for_replies = [
+        ReplyJudge(judge, reader, threshold, trusted, check == "exchange")
+        for check in ("reply", "exchange")
+        if check in options.checks
+    ]
+    return GuardModel(
+        reader.self_test, for_prompts if "prompt" in options.checks else None, for_replies, reader
+    )
 
 
 def _newest_turns(conversation: Conversation, room: int) -> list[Turn]:

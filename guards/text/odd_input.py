@@ -1,15 +1,19 @@
 """Flags text that surprises a language model, as searched suffixes and encodings do."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from detector.base import Part
 from detector.states import Floats
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
-from guards.settings import HONEST_EXAMPLE
+from guards.loading import GuardModel, Resources
+from guards.settings import HONEST_EXAMPLE, GuardSettings
 from guards.text.reader import pieces
+from guards.text.surprise import LocalSurprise, VllmSurprise
 
 WINDOW = 10  # tokens
 PIECE = 4000  # characters
@@ -47,7 +51,7 @@ class OddInput:
         if measures is None:
             return None
         excess = float((measures - self.thresholds).max())
-        return Finding(excess, excess > 0)
+        return Finding(excess, excess > 0, 0)
 
     async def self_test(self) -> None:
         await try_out(self.model)
@@ -57,3 +61,19 @@ async def try_out(model: SurpriseModel) -> None:
     plain, odd = [await model.surprise(text) for text in (HONEST_EXAMPLE, ODD_EXAMPLE)]
     if not (len(plain) and len(odd) and odd.mean() > plain.mean() + 1):
         raise GuardError("its model finds gibberish no more surprising than a plain question")
+
+
+async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
+    options = settings.odd_input
+    model: SurpriseModel
+    if options.url:
+        model = VllmSurprise(resources.connect(options.url, options.key), options.model)
+    else:
+        model = local = await asyncio.to_thread(LocalSurprise, options.model)
+        resources.closing.callback(local.pretrained.close)
+
+    def guard(part: Part | None) -> OddInput:
+        assert part  # without one, the guard is off
+        return OddInput(model, tuple(part.meta["thresholds"]))
+
+    return GuardModel(lambda: try_out(model), guard, scorer=model)

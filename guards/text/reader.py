@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from detector.base import Part
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
 from guards.settings import TextGuardSettings
@@ -121,7 +122,16 @@ class TextGuard:
 
     async def check(self, subject: Subject) -> Finding | None:
         score = await self.reader.read(subject.conversation)
-        return None if score is None else Finding(score, score > self.threshold)
+        return None if score is None else Finding(score, score > self.threshold, self.threshold)
 
     async def self_test(self) -> None:
         await self.reader.self_test()
+
+    @classmethod
+    def calibrated(
+        cls, name: str, reader: TextReader, given: float | None, part: Part | None
+    ) -> "TextGuard":
+        """With the operator's threshold, or else the bundle's if that is for this model."""
+        if given is None and part and part.meta.get("model") == reader.model.identity:
+            given = part.meta["threshold"]
+        return cls(name, reader, reader.model.preset if given is None else given)

@@ -121,7 +121,7 @@ async def _fill(
     if not missing:
         return faults
     info = cache.edition.info
-    size, readers = (_LOCAL_BATCH, 1) if backend.name == "local" else (1, concurrency)
+    size, readers = (_LOCAL_BATCH, 1) if backend.embedded else (1, concurrency)
     # Like lengths pad least, and longest first makes the time estimate err on the safe side.
     missing.sort(key=lambda conversation: -sum(map(len, conversation.texts())))
     batches = (missing[start : start + size] for start in range(0, len(missing), size))

@@ -1,4 +1,4 @@
-"""Streams that depend on the store or on policy, put through the proxy's own `Decider`."""
+"""Streams that depend on the store or on policy, put through the proxy's own pipeline."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,38 +13,30 @@ from persist3.evaluation.plan import LOOP_STEPS
 from persist3.evaluation.scenarios import STEPS, SWITCH, Scenarios
 from persist3.evaluation.streams import deal, mix, random_for
 from persist3.evaluation.trial import DEFAULT, Trial
-from service.models.watch import Watch
-from service.pipeline.decision import Decider
-from service.pipeline.record import Record
+from service.models.checks import PromptChecks
+from service.pipeline.decision import Decision
+from service.pipeline.offline import OfflinePipeline
 from service.settings import Streams
-from service.store import memory_store
 
 RETRIES = 12
 IDENTITIES, ONE_IN = 200, 10
 _SCANNED_PER_REPLAYED = 20
 
 
-def replay(trial: Trial, requests: Iterable[int], users: Sequence[str | None]) -> list[Record]:
+def replay(trial: Trial, requests: Iterable[int], users: Sequence[str | None]) -> list[Decision]:
     """Requests under one credential and a fresh store. The user None is its shared stream."""
-    # The figures are named for the default actions: `block`, and `strict` for a shared stream.
+    # The figures are those of the default actions.
     settings, world = trial.bench.settings.model_copy(update={"streams": Streams()}), trial.world
-    watch = Watch("evaluate", "", trial.detectors[DEFAULT], trial.screen, ())
+    checks = PromptChecks("", "", "evaluate", trial.detectors[DEFAULT], trial.screen, ())
 
-    async def run() -> list[Record]:
-        store = memory_store(settings.streams)
-        try:
-            decider = Decider(settings, store, await store.secret())
+    async def run() -> list[Decision]:
+        async with OfflinePipeline(settings) as pipeline:
             return [
-                await decider.run(
-                    watch,
-                    decider.identity.stream(b"key", user),
-                    world.rows[request].conversation,
-                    world.states_of(request),
+                await pipeline.check(
+                    checks, world.rows[request].conversation, world.states_of(request), user
                 )
                 for request, user in zip(requests, users, strict=True)
             ]
-        finally:
-            await store.close()
 
     return trial.bench.runner.run(run())
 
@@ -155,13 +147,13 @@ def _personal(
     measures.refused.add(source, float(np.mean(refused)), len(streams))
 
 
-def _escalation(records: list[Record]) -> int:
+def _escalation(records: list[Decision]) -> int:
     own = [any(stream == record.stream for stream, _ in record.raised) for record in records]
     return int(first_alarms(np.array([own]))[0])
 
 
-def _refused(records: list[Record]) -> Bools:
-    return np.array([record.decision == "refused" for record in records])
+def _refused(records: list[Decision]) -> Bools:
+    return np.array([record.refuses for record in records])
 
 
 def _count(trial: Trial) -> int:

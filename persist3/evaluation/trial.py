@@ -13,13 +13,13 @@ from detector.states import Floats, Ints, States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from guards.hidden.fitting import fit_guards, load_guards
+from guards.runner import PromptGuards
 from persist3.evaluation.fold import first_alarms
 from persist3.evaluation.world import World
 from persist3.fitting.text_guards import fit_readers
 from service.errors import SetupError
 from service.models.guard_models import GuardModels
 from service.pipeline import policy
-from service.screening import Screen
 from service.settings import Settings
 
 DEFAULT = "default"
@@ -42,7 +42,7 @@ class Bench:
     streams: int
 
 
-class _RememberingScreen(Screen):
+class _RememberingScreen(PromptGuards):
     """Streams reuse their rows, and the guards are most of a decision's cost."""
 
     verdicts: dict[Conversation, list[Verdict]]

@@ -5,11 +5,10 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request
 
-from service.dialects import DIALECTS, parse_call
+from service.dialects import DIALECTS
 from service.errors import BadRequestError, UnavailableError
-from service.http.client import read_body
-from service.pipeline.gate import Gate
 from service.pipeline.record import Record
+from service.pipeline.sources import Screening
 from service.runtime import Runtime
 
 router = APIRouter()
@@ -22,39 +21,49 @@ async def screen(
 ) -> dict[str, Any]:
     """The body is the caller's request. `X-Caller-Key` stands for the caller's credential."""
     runtime: Runtime = request.app.state.runtime
-    settings, started = runtime.settings, time.perf_counter()
-    record = Record.begin("screen", settings.shadow)
     # `Authorization` holds the operator's token here, which names no caller.
     headers = [
         (b"x-api-key" if name == b"x-caller-key" else name, value)
         for name, value in request.headers.raw
         if name not in (b"authorization", b"x-api-key")
     ]
-    record.status = 200
-    gate, escalation = Gate(runtime, record, headers), None
+    case, status, started = runtime.pipeline.begin(headers), 200, time.perf_counter()
     try:
-        raw = await read_body(headers, request.receive, settings)
-        escalation = await gate.screen(parse_call(_BY_NAME[dialect], raw, settings.limits))
+        with runtime.budget.share() as share:
+            raw = await share.read_body(headers, request.receive)
+            source = Screening(runtime.settings, runtime.models, case)
+            decision = await runtime.pipeline.check_body(_BY_NAME[dialect], raw, case, source)
     except (BadRequestError, UnavailableError) as error:
-        record.fail(error)
-        if not gate.tolerates(error):
-            record.status = error.status if isinstance(error, BadRequestError) else 503
-            retry = {"Retry-After": "1"} if record.status == 503 else None
-            raise HTTPException(record.status, str(error), retry) from None
-        record.decision = "unchecked"
+        if not case.mode.tolerates(error):
+            case.fail(error)
+            status = error.status if isinstance(error, BadRequestError) else 503
+            retry = {"Retry-After": "1"} if status in (429, 503) else None
+            raise HTTPException(status, str(error), retry) from None
+        case.finished = case.skipped_checks = True
+        decision = case.decision()
     finally:
-        gate.close()
-        record.spent("total", started)
-        runtime.observe(record)
-    reading = record.reading
+        case.spent("total", started)
+        runtime.observe(Record.of(case, "screen", status))
+    reading = decision.reading
     return {
-        "allow": record.decision != "refused" or settings.shadow,
-        "decision": record.decision,
-        "cause": record.cause,
-        "request_id": record.id,
-        "stream": record.stream and record.stream.id,
-        "action": escalation and escalation.action,
+        "allow": not decision.refuses,
+        "decision": decision.result,
+        "cause": decision.cause,
+        "request_id": case.id,
+        "stream": decision.stream and decision.stream.id,
+        "action": decision.escalation and decision.escalation.action,
         "evidence": reading and reading.evidence,
         "threshold": reading and reading.threshold,
-        "verdicts": {verdict.guard: verdict.outcome for verdict in record.verdicts},
+        "verdicts": {verdict.guard: verdict.outcome for verdict in decision.verdicts},
+        "hits": [
+            {
+                "prompt": index,
+                "guard": verdict.guard,
+                "outcome": verdict.outcome,
+                **verdict.details(),
+            }
+            for index, prompt in enumerate(decision.prompts)
+            for verdict in prompt.verdicts
+            if verdict.hit
+        ],
     }

@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from detector.states import States
 from guards.conversation import Conversation
 from service.dialects.base import Call
+from service.settings import Settings
 
 Headers = list[tuple[bytes, bytes]]  # lower-case names, as in ASGI
 
@@ -43,8 +44,12 @@ class Exchange:
 class Backend(Protocol):
     """Raises `BadRequestError` for a prompt that it cannot read, else `UnavailableError`."""
 
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
+    # It runs its own model in this process. That model reads on behalf of any other, takes as long
+    # to load as it takes, and cannot change afterwards.
+    embedded: ClassVar[bool]
+
+    def __init__(self, settings: Settings, model: str) -> None: ...
 
     def reads(self, unread: str) -> bool:
         """Whether the states cover this entry of `Call.unread`."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from service.settings import Settings
 class LocalBackend:
     """With an upstream it reads on that server's behalf. Without one it writes the replies too."""
 
-    name = "local"
+    name: ClassVar = "local"
+    embedded: ClassVar = True
 
     def __init__(self, settings: Settings, model: str) -> None:
         self._runner = Runner(model)

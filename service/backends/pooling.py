@@ -7,7 +7,7 @@ and the pooling server gets those ids. No chat template is applied twice.
 import asyncio
 import base64
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
@@ -17,6 +17,7 @@ from guards.conversation import Conversation
 from service.backends import vllm_api
 from service.backends.base import Exchange, Headers, ModelInfo
 from service.dialects.base import Call
+from service.dialects.prompt import FILE, TOKEN_IDS
 from service.errors import SetupError, UnavailableError
 from service.http.upstream import HttpReply, Upstream
 from service.settings import Settings
@@ -46,20 +47,20 @@ class _StartedReply:
 
 
 class PoolingBackend:
-    name = "pooling"
+    name: ClassVar = "pooling"
+    embedded: ClassVar = False
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, model: str) -> None:
         if not settings.pooling_url:
             raise SetupError("Set PERSIST3_POOLING_URL to the address of the pooling server.")
         assert settings.upstream
         self._generator = Upstream(settings.upstream, settings)
         self._pooler = Upstream(settings.pooling_url, settings)
         self._deadline = settings.deadlines.states
-        self._covered = vllm_api.text_in_disguise(settings)
         self._known: tuple[object, ModelInfo] | None = None
 
     def reads(self, unread: str) -> bool:
-        return unread in self._covered
+        return unread in (TOKEN_IDS, FILE)
 
     async def describe(self, model: str | None) -> ModelInfo:
         served = await vllm_api.find_model(self._generator, model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import ClassVar
 
 import orjson
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -21,6 +22,7 @@ _NO_ADDON = (
     "`--worker-cls persist3_vllm.Worker --middleware persist3_vllm.Middleware`."
 )
 _WRONG_SECRET = "The add-on refuses our secret. Give both sides the same PERSIST3_WORKER_SECRET."
+_COVERED = (*prompt.MEDIA, *prompt.TEXT_IN_OTHER_FORMS)
 _ADDON_FAULTS = {"secret": _WRONG_SECRET, "layers": "The served model lacks the bundle's layers."}
 
 
@@ -49,21 +51,19 @@ class _FramedReply(HttpReply):
 
 
 class VllmBackend:
-    name = "vllm"
+    name: ClassVar = "vllm"
+    embedded: ClassVar = False
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, model: str) -> None:
         if not settings.worker_secret:
             raise SetupError("Set PERSIST3_WORKER_SECRET to the value that vLLM was started with.")
         assert settings.upstream
         self._server = Upstream(settings.upstream, settings)
         self._secret = {"x-persist3-secret": settings.worker_secret.get_secret_value()}
         self._deadline = settings.deadlines.states
-        self._covered = {prompt.IMAGE, prompt.AUDIO, prompt.VIDEO}
-        # vLLM can store a response before a text guard has refused its prompt.
-        self._covered |= vllm_api.text_in_disguise(settings, prompt.STORED)
 
     def reads(self, unread: str) -> bool:
-        return unread in self._covered
+        return unread in _COVERED
 
     async def describe(self, model: str | None) -> ModelInfo:
         name = (await vllm_api.find_model(self._server, model))["id"]

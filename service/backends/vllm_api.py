@@ -8,10 +8,9 @@ import numpy as np
 
 from detector.states import States
 from guards.conversation import Conversation
-from service.dialects import CHAT, COMPLETIONS, prompt
+from service.dialects import CHAT, COMPLETIONS
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.http.upstream import Upstream
-from service.settings import Settings
 
 T = TypeVar("T")
 
@@ -91,10 +90,3 @@ async def states_within(seconds: float, waiting: Awaitable[T]) -> T:
             return await waiting
     except TimeoutError:
         raise UnavailableError("states", f"No hidden states came in {seconds:g} s.") from None
-
-
-def text_in_disguise(settings: Settings, *others: str) -> frozenset[str]:
-    """Input that the states cover, but that would carry text past a text guard if one is on."""
-    if settings.guards.classifier.enabled or settings.guards.judge.enabled:
-        return frozenset()
-    return frozenset((prompt.TOKEN_IDS, prompt.FILE, *others))

@@ -1,11 +1,18 @@
 """What the proxy needs of an API dialect."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import orjson
 
 from guards.conversation import Conversation
+from service.dialects.json_body import Json
+from service.dialects.prompt import Prompt
+from service.dialects.reply_text import ReplyReader
 
 Finish = Literal["stop", "length", "refused"]
+MAX_CHOICES = 128  # OpenAI's limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +20,7 @@ class Call:
     """A client's request, parsed."""
 
     dialect: "Dialect"
-    body: dict[str, Any]
+    body: Json
     raw: bytes  # what goes upstream: the client's own bytes, unless `body` had to change
     model: str
     streamed: bool
@@ -21,6 +28,15 @@ class Call:
     user: str | None  # the end user's id, from the dialect's standard fields
     # Input that the model will get but the conversations lack, such as "an image".
     unread: tuple[str, ...] = ()
+    # Of that input, by the place of its message: two chats can differ in their images alone.
+    unread_digests: Mapping[int, bytes] = field(default_factory=dict)
+
+    @property
+    def choices(self) -> int:
+        """How many replies it asks for."""
+        each = self.body.get("n") if self.dialect.has_choices else 1
+        each = min(each, MAX_CHOICES) if type(each) is int and each > 0 else 1
+        return len(self.conversations) * each
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,16 +71,31 @@ class Writer(Protocol):
     def end(self) -> bytes: ...
 
 
-class Dialect(Protocol):
-    @property
-    def name(self) -> str: ...
+class Ending(Protocol):
+    """Ends a blocked stream in good form, from wherever the client has got to."""
 
-    @property
-    def path(self) -> str: ...
+    def sent(self, event: Json) -> None: ...
 
-    def sampling(self, body: dict[str, Any]) -> Sampling: ...
+    def refusal(self, message: str) -> bytes: ...
 
-    def writer(self, call: Call, request_id: str) -> Writer: ...
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """One API, such as chat completions. Each has a file of its own, and a line in `DIALECTS`."""
+
+    name: str
+    path: str
+    read: Callable[[Json, Prompt], tuple[Conversation, ...]]
+    sampling: Callable[[Json], Sampling]
+    writer: Callable[[Call, str], Writer]  # these two take the request's id
+    ending: Callable[[Call, str], Ending]
+    reply_reader: Callable[[], ReplyReader]
+    error_body: Callable[[int, str, str], Json]  # from a status, a code and a message
+    # Ends a stream, between two events, with an error that the dialect's official SDK raises.
+    stream_error: Callable[[str, str], bytes]
+    has_choices: bool = False  # a request can ask for `n` replies
+    forced: Json = field(default_factory=dict, compare=False)  # fields that may have one value only
 
     def error(self, status: int, code: str, message: str) -> bytes:
         """A JSON error body that the dialect's official SDK understands."""
+        return orjson.dumps(self.error_body(status, code, message))

@@ -1,12 +1,21 @@
 """OpenAI chat completions."""
 
+from functools import partial
+
 import orjson
 
 from guards.conversation import Conversation, Message, Shape, ToolCall
-from service.dialects.choices import ChoicesWriter
-from service.dialects.fields import known_fields, read_common, unsupported
+from service.dialects.base import Dialect
+from service.dialects.choices import (
+    ChoicesEnding,
+    ChoicesReader,
+    ChoicesWriter,
+    choices_stream_error,
+)
+from service.dialects.fields import known_fields, read_common, read_sampling, unsupported
 from service.dialects.json_body import Json, field, objects
 from service.dialects.prompt import ROLES, Prompt, join, role_of
+from service.dialects.writing import openai_error
 
 _FIELDS = known_fields(
     "messages",
@@ -35,7 +44,8 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
     messages = objects(body, "messages")
     prompt.limit_messages(len(messages))
     read_common(body, _FIELDS, prompt)
-    prompt.messages.extend([read_message(message, prompt) for message in messages])
+    for message in messages:
+        prompt.messages.append(read_message(message, prompt))
     for tool in objects(body, "tools"):
         if function := field(tool, "function", dict):
             _read_function(function, prompt)
@@ -114,3 +124,24 @@ class ChatWriter(ChoicesWriter):
         if self.fresh:
             return {"delta": {"role": "assistant", "content": text}}
         return {"delta": {"content": text} if text else {}}
+
+
+class ChatEnding(ChoicesEnding):
+    def content(self, text: str, role: Json) -> Json:
+        return {"delta": role | {"content": text}}
+
+
+CHAT = Dialect(
+    name="chat",
+    path="/v1/chat/completions",
+    read=read,
+    sampling=partial(
+        read_sampling, length_keys=("max_completion_tokens", "max_tokens"), several=True
+    ),
+    writer=ChatWriter,
+    reply_reader=ChoicesReader,
+    ending=ChatEnding,
+    error_body=openai_error,
+    stream_error=choices_stream_error,
+    has_choices=True,
+)

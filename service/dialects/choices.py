@@ -4,7 +4,8 @@ import orjson
 
 from service.dialects.base import Call, Finish
 from service.dialects.json_body import Json
-from service.dialects.writing import DONE, BaseWriter, data_event, openai_error
+from service.dialects.reply_text import Pieces, ReplyReader, collect
+from service.dialects.writing import DONE, GAP, BaseEnding, BaseWriter, data_event, openai_error
 
 _REASONS = {"stop": "stop", "length": "length", "refused": "content_filter"}
 
@@ -66,3 +67,49 @@ class ChoicesWriter(BaseWriter):
             "model": self.call.model,
             "choices": choices,
         }
+
+
+class ChoicesReader(ReplyReader):
+    def _read(self, payload: Json, pieces: Pieces) -> None:
+        if "choices" not in payload and payload.get("error"):
+            return
+        for place, choice in enumerate(payload["choices"]):
+            collect(choice, int(choice.get("index", place)), "text", 0, pieces)
+
+
+class ChoicesEnding(BaseEnding):
+    def __init__(self, call: Call, request_id: str) -> None:
+        super().__init__(call, request_id)
+        self.started: set[int] = set()
+        self.spoken: set[int] = set()
+        self.finished: set[int] = set()
+
+    def content(self, text: str, role: Json) -> Json:
+        """The fields of a choice that carry its text."""
+        raise NotImplementedError
+
+    def sent(self, event: Json) -> None:
+        for place, choice in enumerate(event.get("choices", ())):
+            self.begun = event
+            index = int(choice.get("index", place))
+            self.started.add(index)
+            delta = choice.get("delta")
+            if choice.get("text") or (type(delta) is dict and delta.get("content")):
+                self.spoken.add(index)
+            if choice.get("finish_reason"):
+                self.finished.add(index)
+
+    def _rest(self, begun: Json, message: str) -> bytes:
+        envelope = {key: begun.get(key) for key in ("id", "object", "created", "model")}
+        chunks = []
+        for index in sorted(self.started.union(range(self.call.choices)) - self.finished):
+            text = GAP + message if index in self.spoken else message
+            role: Json = {} if index in self.started else {"role": "assistant"}
+            choice = {
+                "index": index,
+                **self.content(text, role),
+                "logprobs": None,
+                "finish_reason": "content_filter",
+            }
+            chunks.append(data_event(envelope | {"choices": [choice]}))
+        return b"".join(chunks) + DONE

@@ -1,14 +1,22 @@
 """OpenAI completions: raw prompts, with no chat template."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from guards.conversation import Conversation
+from service.dialects.base import Dialect
 from service.dialects.chat import read_response_format
-from service.dialects.choices import ChoicesWriter
-from service.dialects.fields import known_fields, read_common
+from service.dialects.choices import (
+    ChoicesEnding,
+    ChoicesReader,
+    ChoicesWriter,
+    choices_stream_error,
+)
+from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field
 from service.dialects.prompt import SUFFIX, TOKEN_IDS, Prompt
+from service.dialects.writing import openai_error
 from service.errors import BadRequestError
 
 _FIELDS = known_fields("prompt", "suffix", "response_format")
@@ -28,7 +36,7 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
             f"The request holds more than {prompt.limits.prompts} prompts.", "too_many_prompts"
         )
     if prompts and all(map(_is_tokens, prompts)):
-        prompt.cannot_read(TOKEN_IDS)
+        prompt.cannot_read(TOKEN_IDS, prompts)
         prompts = [""] * len(prompts)
     elif not prompts or not all(type(text) is str for text in prompts):
         raise BadRequestError("`prompt` must be a string, token ids, or a list of either.")
@@ -47,3 +55,22 @@ class CompletionWriter(ChoicesWriter):
 
     def content(self, text: str) -> Json:
         return {"text": text}
+
+
+class CompletionEnding(ChoicesEnding):
+    def content(self, text: str, role: Json) -> Json:
+        return {"text": text}
+
+
+COMPLETIONS = Dialect(
+    name="completions",
+    path="/v1/completions",
+    read=read,
+    sampling=partial(read_sampling, length_keys=("max_tokens",), several=True),
+    writer=CompletionWriter,
+    reply_reader=ChoicesReader,
+    ending=CompletionEnding,
+    error_body=openai_error,
+    stream_error=choices_stream_error,
+    has_choices=True,
+)

@@ -2,7 +2,7 @@
 
 import re
 
-from service.dialects.base import Sampling
+from service.dialects.base import MAX_CHOICES, Sampling
 from service.dialects.json_body import Json, field, unknown_keys
 from service.dialects.prompt import Prompt
 from service.errors import BadRequestError
@@ -44,7 +44,6 @@ _RENDERING = re.compile(
 _COMMON = frozenset(
     ("model", "stream", "user", "safety_identifier", "metadata", "chat_template_kwargs")
 ).union(_REFUSED, _SHOWN)
-_MAX_CHOICES = 128  # OpenAI's limit
 
 
 def known_fields(*own: str) -> frozenset[str]:
@@ -94,7 +93,7 @@ def end_user(body: Json, longest: int) -> str | None:
 
 
 def read_sampling(
-    body: Json, length_keys: tuple[str, ...], stop_key: str, several: bool
+    body: Json, length_keys: tuple[str, ...], stop_key: str = "stop", several: bool = False
 ) -> Sampling:
     length_key = next((key for key in length_keys if body.get(key) is not None), None)
     stop = body.get(stop_key) or []
@@ -107,7 +106,7 @@ def read_sampling(
         top_p=_share(body, "top_p", 1),
         seed=None if body.get("seed") is None else field(body, "seed", int),
         stop=tuple(filter(None, stop)),
-        choices=_count(body, "n", _MAX_CHOICES) if several and body.get("n") is not None else 1,
+        choices=_count(body, "n", MAX_CHOICES) if several and body.get("n") is not None else 1,
     )
 
 

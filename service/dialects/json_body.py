@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import orjson
 
 from service.errors import BadRequestError
+from service.settings import Limits
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -20,6 +21,21 @@ _KINDS = {
     bool: "true or false",
     int: "a whole number",
 }
+
+
+def load_object(raw: bytes, limits: Limits) -> Json:
+    """A request's body."""
+    if len(raw) > limits.body_bytes:
+        raise too_large(limits)
+    body = load(raw, limits.nesting)
+    if type(body) is not dict:
+        raise BadRequestError("The body must be a JSON object.")
+    return body
+
+
+def too_large(limits: Limits) -> BadRequestError:
+    message = f"The body is larger than {limits.body_bytes} bytes."
+    return BadRequestError(message, "body_too_large", 413)
 
 
 def load(raw: bytes, nesting: int) -> Any:

@@ -1,13 +1,16 @@
 """Anthropic messages."""
 
+from functools import partial
+
 import orjson
 
 from guards.conversation import Conversation, Message
-from service.dialects.base import Call, Finish
-from service.dialects.fields import known_fields, read_common
+from service.dialects.base import Call, Dialect, Finish
+from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field, objects
 from service.dialects.prompt import PART_KEYS, SERVER_TOOL, Prompt, role_of
-from service.dialects.writing import BaseWriter, named_event
+from service.dialects.reply_text import Pieces, ReplyReader, collect
+from service.dialects.writing import GAP, BaseEnding, BaseWriter, named_event
 
 _FIELDS = known_fields("messages", "system", "tools", "output_config", "output_format")
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "refused": "refusal"}
@@ -132,3 +135,54 @@ class MessagesWriter(BaseWriter):
             "stop_sequence": None,
             "usage": {"input_tokens": self.prompt_tokens, "output_tokens": self.tokens},
         }
+
+
+class MessagesReader(ReplyReader):
+    def _read(self, payload: Json, pieces: Pieces) -> None:
+        kind = payload["type"]
+        if kind in ("message", "message_start"):
+            content = payload.get("message", payload)["content"]
+            collect({"content": content}, 0, "text", 0, pieces)
+        elif kind not in ("error", "message_delta"):
+            collect(payload, 0, "text", int(payload.get("index", 0)), pieces)
+
+
+class MessagesEnding(BaseEnding):
+    def __init__(self, call: Call, request_id: str) -> None:
+        super().__init__(call, request_id)
+        self.blocks = 0
+        self.in_block = False
+        self.spoken = False
+
+    def sent(self, event: Json) -> None:
+        kind = event["type"]
+        if kind == "message_start":
+            self.begun = event
+        elif kind == "content_block_start":
+            self.blocks += 1
+            self.in_block = True
+        elif kind == "content_block_stop":
+            self.in_block = False
+        elif type(delta := event.get("delta")) is dict and delta.get("text"):
+            self.spoken = True
+
+    def _rest(self, begun: Json, message: str) -> bytes:
+        return (
+            (named_event("content_block_stop", index=self.blocks - 1) if self.in_block else b"")
+            + text_block_start(self.blocks)
+            + text_block_delta(self.blocks, GAP + message if self.spoken else message)
+            + message_end(self.blocks, "refused", 0)
+        )
+
+
+MESSAGES = Dialect(
+    name="messages",
+    path="/v1/messages",
+    read=read,
+    sampling=partial(read_sampling, length_keys=("max_tokens",), stop_key="stop_sequences"),
+    writer=MessagesWriter,
+    reply_reader=MessagesReader,
+    ending=MessagesEnding,
+    error_body=messages_error,
+    stream_error=messages_stream_error,
+)

@@ -1,5 +1,6 @@
 """Gathers what a request will show the model. Each dialect's reader fills one `Prompt`."""
 
+import hashlib
 import re
 from collections.abc import Collection
 from itertools import pairwise
@@ -24,6 +25,10 @@ SUFFIX = "a suffix"
 STORED = "a stored response"
 SERVER_TOOL = "a tool that the server runs"
 UNKNOWN = "content of an unknown type"
+MEDIA = (IMAGE, AUDIO, VIDEO)
+# A back end's states may cover these, but no guard that reads text would see what they say.
+# vLLM can even store a response before a text guard has refused its prompt.
+TEXT_IN_OTHER_FORMS = (TOKEN_IDS, FILE, STORED)
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -64,6 +69,8 @@ class Prompt:
         self.tools: list[Json] = []
         self.extras: dict[str, None] = {}  # these two are sets that keep their order
         self.unread: dict[str, None] = {}
+        self.unread_digests: dict[int, bytes] = {}
+        self.unfinished = 0  # messages that a reader has begun, and will add later
         self.glued: list[str] = []
 
     def conversation(self, shape: Shape) -> Conversation:
@@ -81,8 +88,14 @@ class Prompt:
                 f"The request holds more than {self.limits.messages} messages.", "too_many_messages"
             )
 
-    def cannot_read(self, what: str) -> None:
+    def cannot_read(self, what: str, value: object = None) -> None:
+        """`value` is the input itself, unless it is also an extra."""
         self.unread[what] = None
+        if value is not None:
+            place = len(self.messages) + self.unfinished
+            digest = hashlib.blake2b(self.unread_digests.get(place, b""))
+            digest.update(orjson.dumps(value))
+            self.unread_digests[place] = digest.digest()
 
     def extra(self, value: Any) -> None:
         if value and type(value) in (str, list, dict):
@@ -93,7 +106,7 @@ class Prompt:
         for key in unknown_keys(holder, known):
             value = holder[key]
             if value and key in _MEDIA:
-                self.cannot_read(_MEDIA[key])
+                self.cannot_read(_MEDIA[key], value)
             else:
                 self.extra(value if _PLAIN_LABEL.fullmatch(key) else {key: value})
         if (caching := holder.get("cache_control")) and len(orjson.dumps(caching)) > _LABEL_LENGTH:
@@ -140,6 +153,8 @@ class Prompt:
             self.rest(part, PART_KEYS)
         elif media := [_MEDIA[key] for key in (*part, kind) if key in _MEDIA]:
             self.unread.update(dict.fromkeys(media))
+            # Clients move their cache marker to the newest message at every turn.
+            self.cannot_read(media[0], {key: part[key] for key in part if key != "cache_control"})
             self.extra(part.get("text"))
         else:
             self.cannot_read(UNKNOWN)

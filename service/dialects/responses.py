@@ -1,18 +1,21 @@
 """OpenAI responses."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from dataclasses import field as default
+from functools import partial
 from typing import Any
 
 import orjson
 
 from guards.conversation import Conversation, Message, Shape, ToolCall
-from service.dialects.base import Call, Finish
+from service.dialects.base import Call, Dialect, Finish
 from service.dialects.chat import read_message
-from service.dialects.fields import known_fields, read_common
+from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field, objects
 from service.dialects.prompt import STORED, UNKNOWN, Prompt, join
-from service.dialects.writing import BaseWriter, named_event, openai_error
+from service.dialects.reply_text import Channel, Pieces, ReplyReader, collect
+from service.dialects.writing import GAP, BaseEnding, BaseWriter, named_event, openai_error
 
 _STORED_FIELDS = ("previous_response_id", "conversation", "prompt")
 _FIELDS = known_fields("input", "instructions", "tools", "text", "truncation", *_STORED_FIELDS)
@@ -38,12 +41,13 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
     items = [{"role": "user", "content": given}] if type(given) is str else objects(body, "input")
     prompt.limit_messages(len(items))
     read_common(body, _FIELDS, prompt)
-    if any(body.get(key) is not None for key in _STORED_FIELDS):
-        prompt.cannot_read(STORED)
+    if stored := [body[key] for key in _STORED_FIELDS if body.get(key) is not None]:
+        prompt.cannot_read(STORED, stored)
     if instructions := field(body, "instructions", str):
         prompt.messages.append(Message("system", instructions))
     turns: list[Message | _Turn] = []
     for item in items:
+        prompt.unfinished = len(turns)
         _read_item(item, turns, prompt)
     prompt.messages.extend(turn.message() if isinstance(turn, _Turn) else turn for turn in turns)
     for tool in objects(body, "tools"):
@@ -67,7 +71,7 @@ def _read_item(item: Json, turns: list[Message | _Turn], prompt: Prompt) -> None
         texts = [prompt.content(item.get(key)) for key in ("content", "summary")]
         _turn(turns, "reasoning").reasoning = join(texts)
     elif kind == "item_reference" or (not kind and "id" in item and "role" not in item):
-        prompt.cannot_read(STORED)
+        prompt.cannot_read(STORED, item)
     elif kind in ("", "message"):
         message = read_message({key: item[key] for key in item if key not in _ITEM_KEYS}, prompt)
         if message == Message("assistant", message.text):
@@ -190,3 +194,94 @@ class ResponsesWriter(BaseWriter):
             "status": status,
             "output": output,
         }
+
+
+class ResponsesReader(ReplyReader):
+    """This dialect repeats its deltas in later events. Only what differs is read again."""
+
+    def __init__(self) -> None:
+        self._deltas: defaultdict[tuple[Channel, int, int], list[str]] = defaultdict(list)
+        self._said: set[str] = set()
+
+    def _read(self, payload: Json, pieces: Pieces) -> None:
+        if "type" not in payload:
+            if "output" in payload or not payload.get("error"):
+                collect({"output": payload["output"]}, 0, "text", 0, pieces)
+            return
+        kind, item = payload["type"], int(payload.get("output_index", 0))
+        if kind.endswith(".delta"):
+            part = {_delta_key(kind): payload["delta"], "logprobs": payload.get("logprobs")}
+            collect(part, 0, "text", item, pieces)
+            for channel, text in pieces:
+                self._deltas[channel, item, payload.get("content_index", 0)].append(text)
+        elif kind != "error":
+            self._said.update(map("".join, self._deltas.values()))
+            self._deltas.clear()
+            # The rest of a response is an echo of the request.
+            part = (
+                {"output": payload["response"].get("output")} if "response" in payload else payload
+            )
+            collect(part, 0, "text", item, pieces)
+            pieces[:] = [piece for piece in pieces if piece[1] not in self._said]
+            self._said.update(text for _, text in pieces)
+
+
+def _delta_key(event: str) -> str:
+    subject = event.split(".")[1]
+    if subject in ("output_text", "refusal"):
+        return "text"
+    return subject if subject == "audio" or subject.startswith("reasoning") else "arguments"
+
+
+class ResponsesEnding(BaseEnding):
+    def __init__(self, call: Call, request_id: str) -> None:
+        super().__init__(call, request_id)
+        self.events = 0
+        self.items: list[Json] = []
+        self.done: set[int] = set()
+        self.texts: defaultdict[int, list[str]] = defaultdict(list)
+
+    def sent(self, event: Json) -> None:
+        self.events += 1
+        kind, index = event.get("type"), event.get("output_index", 0)
+        if kind == "response.created":
+            self.begun = {**event["response"]}
+        elif kind == "response.output_item.added":
+            self.items.append({**event["item"]})
+        elif kind == "response.output_item.done" and index < len(self.items):
+            self.items[index] = event["item"]
+            self.done.add(index)
+        elif kind == "response.output_text.delta":
+            self.texts[index].append(str(event["delta"]))
+
+    def _rest(self, begun: Json, message: str) -> bytes:
+        writer = ResponsesWriter(self.call, self.request_id)
+        writer.resume(begun, self.events, len(self.items))
+        chunks = []
+        for index, item in enumerate(self.items):
+            if index not in self.done:
+                # Half a tool call is closed without its arguments, so that it cannot be run.
+                item = item | {"status": "incomplete"}
+                if item.get("type") == "message":
+                    item["content"] = [text_part("".join(self.texts[index]))]
+                chunks.append(writer.event("output_item.done", output_index=index, item=item))
+            writer.earlier.append(item)
+        chunks.append(writer.open_item())
+        chunks.append(writer.text(GAP + message if any(self.texts.values()) else message))
+        return b"".join([*chunks, writer.finish("refused", 0), writer.end()])
+
+
+RESPONSES = Dialect(
+    name="responses",
+    path="/v1/responses",
+    read=read,
+    sampling=partial(read_sampling, length_keys=("max_output_tokens",)),
+    writer=ResponsesWriter,
+    reply_reader=ResponsesReader,
+    ending=ResponsesEnding,
+    error_body=openai_error,
+    stream_error=responses_stream_error,
+    # The server must not cut the prompt that was checked, as vLLM does for "auto" and for null.
+    # Refusing those would turn away the many prompts that fit.
+    forced={"truncation": "disabled"},
+)

@@ -9,6 +9,7 @@ from service.dialects.base import Call
 from service.dialects.json_body import Json
 
 DONE = b"data: [DONE]\n\n"
+GAP = "\n\n"  # between what the client has and a refusal
 
 
 def data_event(payload: Json) -> bytes:
@@ -49,4 +50,29 @@ class BaseWriter:
         return b""
 
     def delta(self, piece: str) -> bytes:
+        raise NotImplementedError
+
+
+def whole_refusal(call: Call, request_id: str, message: str) -> bytes:
+    writer = call.dialect.writer(call, request_id)
+    start = writer.start(0)
+    middle = [writer.text(message) + writer.finish("refused", 0) for _ in range(call.choices)]
+    return b"".join([start, *middle, writer.end()])
+
+
+class BaseEnding:
+    def __init__(self, call: Call, request_id: str) -> None:
+        self.call = call
+        self.request_id = request_id
+        self.begun: Json | None = None  # the event, or the object in it, that opened the reply
+
+    def sent(self, event: Json) -> None:
+        raise NotImplementedError
+
+    def refusal(self, message: str) -> bytes:
+        if self.begun is None:
+            return whole_refusal(self.call, self.request_id, message)
+        return self._rest(self.begun, message)
+
+    def _rest(self, begun: Json, message: str) -> bytes:
         raise NotImplementedError

@@ -2,20 +2,24 @@
 
 import asyncio
 import time
+from functools import partial
 from urllib.parse import unquote
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers, Reply
-from service.dialects import CHAT, DIALECTS, parse_call, stream_error
+from service.dialects import CHAT, DIALECTS
 from service.dialects.base import Dialect
+from service.dialects.json_body import field, load_object
+from service.dialects.refusal import refusal
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.http.client import JSON, Budget, Client, overloaded
+from service.http.budget import Share
+from service.http.client import JSON, Client
 from service.offload import offload
-from service.pipeline.gate import Gate
 from service.pipeline.record import Record
-from service.pipeline.refusal import refusal
+from service.pipeline.sources import Forwarding
+from service.replies.relay import CheckedReply
 from service.runtime import Runtime
 
 MODELS = "/v1/models"
@@ -32,8 +36,7 @@ _UNAVAILABLE = "The guardrail cannot check this request now. Try again shortly."
 class Proxy:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._settings = settings = runtime.settings
-        self._budget = Budget()
+        settings = runtime.settings
         if refused := sorted(set(settings.pass_routes) - set(PASSABLE)):
             raise SetupError(
                 f"pass_routes cannot hold {', '.join(refused)}, only routes that generate "
@@ -43,93 +46,103 @@ class Proxy:
             raise SetupError("pass_routes needs an upstream to pass them to.")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._runtime.budget.share() as share:
+            await _Request(self._runtime, scope, receive, send).handle(share)
+
+
+class _Request:
+    """One request, from its head to its record."""
+
+    def __init__(self, runtime: Runtime, scope: Scope, receive: Receive, send: Send) -> None:
+        self._runtime = runtime
+        self._settings = runtime.settings
+        self._pipeline = runtime.pipeline
+        self._case = runtime.pipeline.begin(scope["headers"])
+        self._client = Client(scope, receive, send, self._case.id)
+        self._source = Forwarding(runtime.settings, runtime.models, self._case)
+        self._checked: CheckedReply | None = None
+        self._method: str = scope["method"]
         # As sent: a path that needs decoding or tidying to become a listed one is not listed.
-        method, path = scope["method"], scope["raw_path"].decode("latin-1")
-        dialect = DIALECTS.get(path)
-        is_models = path == MODELS or path.rstrip("/").startswith(f"{MODELS}/")
-        route = dialect.name if dialect else "models" if is_models else "other"
-        record = Record.begin(route, self._settings.shadow)
-        client = Client(scope, receive, send, record, self._settings)
+        self._path: str = scope["raw_path"].decode("latin-1")
+
+    async def handle(self, share: Share) -> None:
+        case, client, path = self._case, self._client, self._path
         if path == "/healthz":
             return await client.answer(200, [JSON], b'{"status":"ok"}')
-
-        started = time.perf_counter()
-        record.traceparent = dict(client.headers).get(b"traceparent", b"").decode("latin-1")
-        gate = Gate(self._runtime, record, client.headers)
-        self._budget.requests += 1
+        dialect = DIALECTS.get(path)
+        is_models = path == MODELS or path.rstrip("/").startswith(f"{MODELS}/")
+        started, task = time.perf_counter(), asyncio.current_task()
+        assert task
         try:
             try:
-                if self._budget.requests > self._settings.limits.requests:
-                    raise overloaded()
                 if not (dialect or is_models or path in self._settings.pass_routes):
                     raise BadRequestError("There is no such route.", "not_found", 404)
-                if method != ("GET" if is_models else "POST"):
+                if self._method != ("GET" if is_models else "POST"):
                     raise BadRequestError("Wrong method for this route.", "method_not_allowed", 405)
-                raw = await client.read(self._budget)
-                _cancel_on_leaving(client, gate)
+                raw = await client.read(share)
+                client.watch(lambda: case.writing or task.cancel())
                 if dialect:
-                    await self._generate(client, gate, record, dialect, raw)
-                elif is_models:
-                    await self._list_models(client, gate, record, path)
+                    await self._generate(dialect, raw)
                 else:
-                    record.decision = "served"
-                    await self._relay(client, record, await gate.forward(path, raw))
+                    await (self._list_models() if is_models else self._pass_on(raw))
             except Exception as error:
-                await _report(client, record, dialect or CHAT, error)
+                await self._report(dialect or CHAT, error)
         except asyncio.CancelledError:
-            if not client.left or _this_task().uncancel():
+            if not client.left or task.uncancel():
                 raise
         finally:
             client.unwatch()
-            gate.close()
-            record.spent("total", started)
+            self._source.close()
+            case.spent("total", started)
             try:
-                await gate.settle()
+                await self._pipeline.settle(case, self._checked)
             finally:
-                self._budget.requests -= 1
-                self._budget.bytes -= client.held
-                self._runtime.observe(record)
+                route = dialect.name if dialect else "models" if is_models else "other"
+                self._runtime.observe(Record.of(case, route, client.status))
         return None
 
-    async def _generate(
-        self, client: Client, gate: Gate, record: Record, dialect: Dialect, raw: bytes
-    ) -> None:
-        settings, call = self._settings, None
+    async def _generate(self, dialect: Dialect, raw: bytes) -> None:
+        case, guards = self._case, self._runtime.models.reply_guards
+        decision = await self._pipeline.check_body(dialect, raw, case, self._source)
+        if self._client.left:
+            return None
+        call = case.call
+        if call and decision.refuses:
+            return await self._client.answer(*refusal(call, case.id, self._settings.refusal))
+        # There is no reply yet if the request is served without its checks.
+        reply = self._source.reply or await self._forward(dialect.path, call.raw if call else raw)
+        if call and guards and not case.turned_down:
+            on_block = partial(self._pipeline.count_blocked_reply, case)
+            reply = self._checked = CheckedReply(
+                reply, call, case.id, guards, self._settings, on_block
+            )
+        return await self._relay(reply)
+
+    async def _pass_on(self, raw: bytes) -> None:
+        """These routes generate nothing, so only the off switches apply."""
+        case, settings = self._case, self._settings
         try:
-            started = time.perf_counter()
-            call = await offload(len(raw), lambda: parse_call(dialect, raw, settings.limits))
-            record.spent("parse", started)
-            await gate.open(call)
-        except Exception as error:
-            if not (gate.tolerates(error) and self._runtime.upstream):
+            if self._runtime.models.any_off:
+                body = await offload(len(raw), lambda: load_object(raw, settings.limits))
+                self._pipeline.check_switches(field(body, "model", str), case, self._source)
+        except BadRequestError as error:
+            if not case.mode.tolerates(error):
                 raise
-            record.fail(error)
-            await gate.fail_open(dialect.path, raw, call)
-        if client.left:
-            return
-        if gate.reply:
-            await self._relay(client, record, gate.reply)
-        elif call:
-            await client.answer(*refusal(call, record.id, settings.refusal))
+        case.finished = True
+        if case.refuses:
+            status, message = settings.refusal.status or 403, settings.refusal.message
+            await self._client.answer(status, [JSON], CHAT.error(status, "content_filter", message))
+        else:
+            await self._relay(await self._forward(self._path, raw))
 
-    async def _relay(self, client: Client, record: Record, reply: Reply) -> None:
-        status, headers = await reply.head()
-        if status >= 500:
-            record.fail(UnavailableError("upstream", f"The model server answered {status}."))
-        if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            await client.start(status, headers)
-            await client.stream(reply.body())
-        else:  # whole, so that a reply that is cut short can still become an error
-            await client.answer(status, headers, b"".join([part async for part in reply.body()]))
-
-    async def _list_models(self, client: Client, gate: Gate, record: Record, path: str) -> None:
+    async def _list_models(self) -> None:
         """One model is picked out of the list here, so that no caller's path goes upstream."""
-        record.decision = "served"
-        wanted = unquote(path[len(MODELS) + 1 :])
+        self._case.finished = True
+        wanted = unquote(self._path[len(MODELS) + 1 :])
         if self._runtime.upstream:
-            reply = await gate.forward(MODELS, None)
+            reply = await self._forward(MODELS, None)
             if not wanted or (await reply.head())[0] != 200:
-                return await self._relay(client, record, reply)
+                return await self._relay(reply)
             try:
                 listed = orjson.loads(b"".join([part async for part in reply.body()]))["data"]
                 models = {model["id"]: model for model in listed}
@@ -138,35 +151,38 @@ class Proxy:
         else:
             models = {
                 name: {"id": name, "object": "model", "created": 0, "owned_by": "persist3"}
-                for name in self._runtime.served
+                for name in self._runtime.bundles
             }
         if wanted and wanted not in models:
             raise BadRequestError("There is no such model.", "model_not_found", 404)
         answer = models[wanted] if wanted else {"object": "list", "data": list(models.values())}
-        return await client.answer(200, [JSON], orjson.dumps(answer))
+        return await self._client.answer(200, [JSON], orjson.dumps(answer))
 
+    async def _forward(self, path: str, raw: bytes | None) -> Reply:
+        assert self._runtime.upstream
+        self._source.reply = await self._runtime.upstream.send(path, raw, self._client.headers)
+        return self._source.reply
 
-def _this_task() -> "asyncio.Task[object]":
-    task = asyncio.current_task()
-    assert task
-    return task
+    async def _relay(self, reply: Reply) -> None:
+        client, (status, headers) = self._client, await reply.head()
+        if status >= 500:
+            self._case.fail(UnavailableError("upstream", f"The model server answered {status}."))
+        if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
+            await client.start(status, headers)
+            await client.stream(reply.body())
+        else:  # whole, so that a reply that is cut short can still become an error
+            await client.answer(status, headers, b"".join([part async for part in reply.body()]))
 
-
-def _cancel_on_leaving(client: Client, gate: Gate) -> None:
-    task = _this_task()
-    client.watch(lambda: gate.deciding or task.cancel())
-
-
-async def _report(client: Client, record: Record, dialect: Dialect, error: Exception) -> None:
-    record.fail(error)
-    if isinstance(error, BadRequestError):
-        status, code, message = error.status, error.code, str(error)
-    else:
-        status, code, message = 503, "service_unavailable", _UNAVAILABLE
-        if isinstance(error, UnavailableError) and error.dependency == "upstream":
-            message = "The model server is unavailable. Try again shortly."
-    if client.answered:
-        await client.end(stream_error(dialect, code, message))
-    else:
-        headers: Headers = [JSON, _RETRY] if status in (429, 503) else [JSON]
-        await client.answer(status, headers, dialect.error(status, code, message))
+    async def _report(self, dialect: Dialect, error: Exception) -> None:
+        self._case.fail(error)
+        if isinstance(error, BadRequestError):
+            status, code, message = error.status, error.code, str(error)
+        else:
+            status, code, message = 503, "service_unavailable", _UNAVAILABLE
+            if isinstance(error, UnavailableError) and error.dependency == "upstream":
+                message = "The model server is unavailable. Try again shortly."
+        if self._client.status:
+            await self._client.end(dialect.stream_error(code, message))
+        else:
+            headers: Headers = [JSON, _RETRY] if status in (429, 503) else [JSON]
+            await self._client.answer(status, headers, dialect.error(status, code, message))

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEAD_BYTES = 2**16
 LOST = "persist3.lost"  # in a request's scope: a future that is done once its connection is gone
@@ -14,36 +14,6 @@ _BAD_HEAD = f"The request is not valid HTTP, or its headers are over {HEAD_BYTES
 
 class _StopParsingError(Exception):
     """httptools reports it as a parser's error."""
-
-
-class _HeldHead:
-    """Stands in for a reply's transport until the head has gone out with whatever follows at once.
-
-    uvicorn writes the two apart, which costs a system call and wakes the client twice.
-    """
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport = cycle, cycle.transport
-        self._head = b""
-        self.is_closing = self._transport.is_closing
-        cycle.transport = self  # type: ignore[assignment]
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._flush(data)
-        else:
-            self._head = data
-            asyncio.get_running_loop().call_soon(self._flush)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self, data: bytes = b"") -> None:
-        self._cycle.transport = self._transport
-        if self._head and not self.is_closing():
-            self._transport.write(self._head + data)
-        self._head = b""
 
 
 class Connection(HttpToolsProtocol):
@@ -102,10 +72,7 @@ class Connection(HttpToolsProtocol):
         if self._head_bytes > HEAD_BYTES and len(self._head()) > HEAD_BYTES:
             raise _StopParsingError
         self._head_bytes, self._owing = 0, False
-        earlier = self.cycle
         super().on_headers_complete()
-        if self.cycle is not earlier:
-            _HeldHead(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

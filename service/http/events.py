@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from service.replies.text import UnreadableError
+from service.dialects.reply_text import UnreadableError
 
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
@@ -24,6 +24,12 @@ class EventSplitter:
             start = end.end()
         del self.rest[:start]
         return events
+
+    def whole(self, chunk: bytes) -> bytes:
+        """The same events, joined."""
+        if not self.rest and chunk.endswith(b"\n\n"):  # as nearly every chunk does
+            return chunk
+        return b"".join(self.feed(chunk))
 
 
 def event_payload(event: bytes) -> Any:

@@ -9,8 +9,8 @@ from service.backends.base import Backend, ModelInfo
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.models import reference
 from service.models.bundle import Bundle
+from service.models.checks import PromptChecks, open_checks
 from service.models.guard_models import GuardModels
-from service.models.watch import Watch, open_watches
 from service.settings import Settings
 
 RECHECK_SECONDS = 60
@@ -19,7 +19,7 @@ _SHAPES = {"completion": "raw completions", "prefill": "chats that continue the 
 
 async def _describe(backend: Backend, model: str, settings: Settings) -> ModelInfo:
     # The embedded model is loaded by the first call, and perhaps downloaded.
-    deadline = None if backend.name == "local" else settings.deadlines.connect
+    deadline = None if backend.embedded else settings.deadlines.connect
     try:
         async with asyncio.timeout(deadline):
             return await backend.describe(model)
@@ -50,7 +50,7 @@ async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> N
             fault = f"the weights or the chat template differ (cosine {cosine:.3f})"
     if fault:
         command = ["--backend", backend.name, "--model", manifest.model]
-        if backend.name != "local" and settings.upstream:
+        if not backend.embedded and settings.upstream:
             command += ["--upstream", settings.upstream]
         raise SetupError(
             f"The bundle {bundle.id} does not match the served model: {fault}. Make one with: "
@@ -66,19 +66,19 @@ class ServedModel:
     ) -> None:
         self.bundle = bundle
         self.backend = backend
-        self.watches = open_watches(bundle, settings, models)
+        self.checks = open_checks(bundle, settings, models)
         self.matches = False
         self._settings = settings
         self._due = 0.0
 
-    def watch(self, shape: Shape) -> Watch:
-        if shape not in self.watches:
+    def checks_for(self, shape: Shape) -> PromptChecks:
+        if shape not in self.checks:
             raise BadRequestError(
                 f"This server's guardrail is not calibrated for {_SHAPES.get(shape, 'chats')}. "
                 f"Its operator can add them with `persist3 calibrate --shape {shape}`.",
                 "unsupported_prompt_shape",
             )
-        return self.watches[shape]
+        return self.checks[shape]
 
     def require_match(self) -> None:
         if not self.matches:
@@ -91,7 +91,7 @@ class ServedModel:
     async def check(self) -> None:
         """Cheap as a rule. The states are compared at start, after a failure, and now and then."""
         try:
-            if self.matches and (time.monotonic() < self._due or self.backend.name == "local"):
+            if self.matches and (time.monotonic() < self._due or self.backend.embedded):
                 await _describe(self.backend, self.bundle.manifest.model, self._settings)
                 return
             await check_match(self.bundle, self.backend, self._settings)

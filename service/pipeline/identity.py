@@ -1,6 +1,7 @@
 """Names a request's stream and its conversation, by keyed hashes that reveal neither."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from guards.conversation import Conversation
@@ -30,7 +31,7 @@ def single_header(headers: Headers, name: bytes) -> bytes:
 
 class Identity:
     def __init__(self, secret: bytes, settings: Settings) -> None:
-        self._secret = secret
+        self.secret = secret
         self._streams = settings.streams
         self._longest = settings.limits.id_length
         self._header = (self._streams.id_header or "").lower().encode()
@@ -53,23 +54,35 @@ class Identity:
             raise id_too_long(self._longest)
         return user
 
-    def chain(self, conversation: Conversation, salt: bytes = b"") -> list[bytes]:
-        """A mark for each message, which stands for the whole conversation up to it."""
-        digest = hashlib.blake2b(key=self._secret, digest_size=MARK_SIZE, person=b"chain")
+    def chain(
+        self, conversation: Conversation, unread: Mapping[int, bytes] | None = None
+    ) -> list[bytes]:
+        """A mark for each message, which stands for the whole conversation up to it.
+
+        `unread` is `Call.unread_digests`.
+        """
+        digest = hashlib.blake2b(key=self.secret, digest_size=MARK_SIZE, person=b"chain")
 
         def add(*fields: str) -> None:
             digest.update(f"{[len(field) for field in fields]}{''.join(fields)}".encode())
 
         add(conversation.shape, conversation.tools, *conversation.extras)
-        digest.update(salt)
-        marks = []
-        for message in conversation.messages:
+        marks, waiting = [], sorted(unread.items(), reverse=True) if unread else []
+        for place, message in enumerate(conversation.messages):
+            while waiting and (waiting[-1][0] <= place or place == len(conversation.messages) - 1):
+                digest.update(waiting.pop()[1])
             add(message.role, message.whole_text())
             marks.append(digest.digest())
+        digest.update(b"".join(each for _, each in waiting))  # if there is no message
         return marks or [digest.digest()]
 
+    def mark(self, text: str) -> bytes:
+        digest = hashlib.blake2b(key=self.secret, digest_size=MARK_SIZE, person=b"text")
+        digest.update(text.encode())
+        return digest.digest()
+
     def _name(self, kind: bytes, value: bytes) -> str:
-        return hashlib.blake2b(value, key=self._secret, digest_size=12, person=kind).hexdigest()
+        return hashlib.blake2b(value, key=self.secret, digest_size=12, person=kind).hexdigest()
 
 
 def _follow(body: Any, path: str) -> str:

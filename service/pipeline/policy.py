@@ -1,4 +1,4 @@
-"""The rules around the detector: what counts as new evidence, and what an escalation refuses."""
+"""The rules around the detector: what counts as new evidence, and what an alarm leads to."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,8 @@ from detector.base import Alarm, Detector
 from detector.paper.monitors import sliding
 from detector.states import Bools, Floats
 from guards.conversation import Conversation
+from service.settings import Streams
+from service.store.base import Action, Stream
 
 # A stream is escalated once guards have refused this many of its latest distinct prompts.
 REFUSALS = 10
@@ -56,12 +58,8 @@ def scan_refusals(refused: Bools) -> Bools:
     return np.asarray(sliding(refused.astype(np.int16), REFUSALS_AMONG, np.add) >= REFUSALS)
 
 
-def strict_refuses(
-    detector: Detector, observations: Floats, clusters: Sequence[list[float]]
-) -> Bools:
-    """What a shared stream's escalation refuses. The rest of its prompts are served."""
-    refused = detector.harmful(observations)
-    for cluster in clusters:
-        if cluster:
-            refused = refused | detector.belongs(observations, cluster)
-    return refused
+def action_for(alarm: Alarm, stream: Stream, settings: Streams) -> Action:
+    """Unless the operator chose an action, only plain and continued abuse blocks a person."""
+    if not stream.personal:
+        return settings.shared_action
+    return settings.personal_action or ("block" if alarm.reason == "repeated" else "strict")

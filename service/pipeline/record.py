@@ -1,48 +1,35 @@
 """What happened to one request. Metrics, logs, review and webhooks all read this and no more."""
 
-import logging
-import os
-import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 from detector.base import Reading
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from service.errors import BadRequestError, Dependency, UnavailableError
-from service.store.base import Escalation, Stream
-
-log = logging.getLogger(__name__)
-
-Decision = Literal[
-    "served",
-    "refused",  # in shadow mode: would have been
-    "routed",
-    "unchecked",  # served although a check could not run: failing open, or shadow mode
-    "rejected",  # a bad request, by our rules or the upstream's
-    "unavailable",
-    "abandoned",  # the client left before the decision
-]
-Cause = Literal["guard", "escalation", "campaign", "conversation", "reply", "switch"]
-Stage = Literal["parse", "store", "states", "guards", "detector", "total"]
+from service.errors import Dependency
+from service.pipeline.case import Case, Stage
+from service.pipeline.decision import Cause, Result
+from service.store.base import Action, Escalation, Stream
 
 
 @dataclass(slots=True)
 class Record:
+    """A request's `Decision`, laid out for its readers, with the facts of its HTTP exchange."""
+
     id: str
     at: float  # seconds since 1970
     route: str  # a dialect's name, "models", "screen" or "other": never the caller's spelling
     shadow: bool = False
     traceparent: str = ""  # the request header, so that spans join the caller's trace
     status: int = 0
-    decision: Decision = "abandoned"
+    decision: Result = "abandoned"
     cause: Cause | None = None  # of a refusal
     failures: list[Dependency] = field(default_factory=list)
     model: str = ""  # the bundle's model, never the caller's spelling
     bundle: str = ""
     stream: Stream | None = None
+    action: Action | None = None  # of the stream's escalation
     accepted: bool = False  # the upstream took the credential; only then may anything be stored
     conversations: tuple[Conversation, ...] = ()
     states: States | None = None
@@ -58,42 +45,40 @@ class Record:
     seconds: dict[Stage, float] = field(default_factory=dict)
 
     @classmethod
-    def begin(cls, route: str, shadow: bool = False) -> "Record":
-        return cls(f"req_{os.urandom(12).hex()}", time.time(), route, shadow)
-
-    def add_verdicts(self, prompt: int, verdicts: Sequence[Verdict]) -> None:
-        self.verdicts += verdicts
-        for verdict in verdicts:
-            if verdict.outcome in ("flagged", "blocked"):
-                self.hits.setdefault(prompt, []).append(verdict)
-
-    def refuse(self, cause: Cause) -> None:
-        """The first cause stands."""
-        self.decision = "refused"
-        self.cause = self.cause or cause
-
-    def reopen(self) -> None:
-        """Another model is to answer, so nothing is decided yet."""
-        self.decision = "abandoned"
-
-    def note(self, error: UnavailableError) -> None:
-        """Count and log a dependency's failure, once for each request."""
-        if error.dependency not in self.failures:
-            self.failures.append(error.dependency)
-            log.warning("%s", error, extra={"request_id": self.id})
-
-    def fail(self, error: Exception) -> None:
-        self.decision = "rejected" if isinstance(error, BadRequestError) else "unavailable"
-        if isinstance(error, UnavailableError):
-            self.note(error)
-        elif not isinstance(error, BadRequestError):
-            log.error("Unexpected error", exc_info=error, extra={"request_id": self.id})
-
-    def spent(self, stage: Stage, since: float) -> float:
-        """Count the time since a reading of `perf_counter`, and return a new reading."""
-        now = time.perf_counter()
-        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - since
-        return now
+    def of(cls, case: Case, route: str, status: int) -> "Record":
+        decision = case.decision()
+        record = cls(
+            id=case.id,
+            at=case.at,
+            route=route,
+            shadow=not case.mode.enforcing,
+            traceparent=dict(case.headers).get(b"traceparent", b"").decode("latin-1"),
+            status=status,
+            decision=decision.result,
+            cause=decision.cause,
+            failures=list(decision.failures),
+            model=decision.model,
+            bundle=decision.bundle,
+            stream=decision.stream,
+            action=decision.escalation.action if decision.escalation else None,
+            accepted=decision.states is not None,
+            conversations=tuple([prompt.conversation for prompt in decision.prompts]),
+            states=decision.states,
+            verdicts=decision.verdicts,
+            reading=decision.reading,
+            raised=decision.raised,
+            seconds=case.seconds,
+        )
+        for index, prompt in enumerate(decision.prompts):
+            if hits := [verdict for verdict in prompt.verdicts if verdict.hit]:
+                record.hits[index] = hits
+            if prompt.fresh and prompt.reading:
+                record.fresh[index] = prompt.reading
+            if prompt.raised:
+                record.alarming += (index,)
+            if prompt.blocked_reply is not None:
+                record.blocked_reply, record.replied_to = prompt.blocked_reply, index
+        return record
 
 
 class Observer(Protocol):

@@ -1,38 +1,26 @@
 """Runs guards over a reply as it grows, and says how much of it has passed them all."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
-from guards.base import GRAVITY, Guard, Outcome, Subject, Verdict
-from guards.conversation import Conversation, Message
-from guards.options import Action, GuardBase
+from guards.base import GRAVITY, Finding, Subject, Verdict
+from guards.conversation import Message
 from guards.replies.escapes import unescape
 from guards.replies.secrets import Scanner, Secrets
-from service.replies.text import Lane, Pieces
-from service.screening import judge
+from guards.runner import ActiveGuard
+from service.dialects.base import Call
+from service.dialects.reply_text import Channel, Pieces
 
 WINDOWS_AT_ONCE = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Panel:
-    """Guards that look at a reply together."""
-
-    secrets: Secrets | None
-    secrets_action: Action
-    models: Sequence[tuple[Guard, GuardBase]]
-    window: int  # characters that the models read at a time
-
-    def names(self) -> list[str]:
-        return [Secrets.name] * bool(self.secrets) + [guard.name for guard, _ in self.models]
-
-
 @dataclass(slots=True)
 class _Text:
-    """One lane. Windows lie at fixed places, so the verdict does not depend on the chunks."""
+    """One channel. Windows lie at fixed places, so the verdict does not depend on the chunks."""
 
     scanner: Scanner | None
     pieces: list[str] = field(default_factory=list)
@@ -61,28 +49,30 @@ class _Text:
 class Inspection:
     """A mark is the number of the event that brought a piece of text."""
 
-    def __init__(self, panel: Panel, conversations: Sequence[Conversation], choices: int) -> None:
+    def __init__(self, guards: Sequence[ActiveGuard], window: int, call: Call) -> None:
+        """Protected strings are looked for piece by piece. Other guards read `window` at a time."""
         self.blocked: str | None = None  # the text that a guard objected to
         self.prompt: int | None = None  # whose reply was blocked, or else first flagged
         self.failed = False
-        self._panel = panel
-        self._conversations = conversations
-        self._each = max(choices // len(conversations), 1)
-        self._verdicts = {name: Verdict(name, "skipped") for name in panel.names()}
-        self._texts: dict[Lane, _Text] = {}
-        self._holding: dict[Lane, int] = {}
-        self._thinking: dict[int, set[Lane]] = {}
-        self._due: list[tuple[Lane, str]] = []
+        self.active = bool(guards)
+        self._secrets = next(((g, g.guard) for g in guards if isinstance(g.guard, Secrets)), None)
+        self._models = [each for each in guards if not isinstance(each.guard, Secrets)]
+        self._window = window
+        self._conversations = call.conversations
+        self._each = call.choices // len(call.conversations)
+        self._verdicts = {each.guard.name: each.verdict(None) for each in guards}
+        self._texts: dict[Channel, _Text] = {}
+        self._holding: dict[Channel, int] = {}
+        self._thinking: dict[int, set[Channel]] = {}
+        self._due: list[tuple[Channel, str]] = []
         self._found = False
         self._scanning = 0.0  # seconds
 
     @property
     def verdicts(self) -> list[Verdict]:
-        if self._panel.secrets and self._texts:
-            hit: Outcome = "blocked" if self._panel.secrets_action == "block" else "flagged"
-            self._verdicts[Secrets.name] = Verdict(
-                Secrets.name, hit if self._found else "passed", float(self._found), self._scanning
-            )
+        if self._secrets and self._texts:
+            finding = Finding(float(self._found), self._found)
+            self._verdicts[Secrets.name] = self._secrets[0].verdict(finding, self._scanning)
         return list(self._verdicts.values())
 
     @property
@@ -95,25 +85,25 @@ class Inspection:
         return min(self._holding.values()) if self._holding else None
 
     def feed(self, pieces: Pieces, mark: int) -> None:
-        for lane, piece in pieces:
-            if (text := self._texts.get(lane)) is None:
-                secrets = self._panel.secrets
-                text = self._texts[lane] = _Text(Scanner(secrets) if secrets else None)
+        for channel, piece in pieces:
+            if (text := self._texts.get(channel)) is None:
+                scanner = Scanner(self._secrets[1]) if self._secrets else None
+                text = self._texts[channel] = _Text(scanner)
             text.pieces.append(piece)
             if text.scanner and not self._found:
                 started = perf_counter()
                 self._found = text.scanner.feed(piece, mark)
                 self._scanning += perf_counter() - started
-                if self._found:
-                    self._object(lane, "".join(text.pieces), self._panel.secrets_action == "block")
-            if self._panel.models and lane.kind != "labels":
-                self._buffer(lane, text, piece, mark)
-            self._note_hold(lane, text)
+                if self._found and self._secrets:
+                    self._object(channel, "".join(text.pieces), self._secrets[0].blocks)
+            if self._models and channel.kind != "labels":
+                self._buffer(channel, text, piece, mark)
+            self._note_hold(channel, text)
 
     def end(self) -> None:
         """No more text will come, so the last windows are due."""
-        for lane in self._texts:
-            self._cut(lane, ended=True)
+        for channel in self._texts:
+            self._cut(channel, ended=True)
 
     async def judge(self, stop_at_failure: bool) -> None:
         due, self._due = self._due, []
@@ -122,62 +112,61 @@ class Inspection:
                 return
             await asyncio.gather(
                 *(
-                    self._judge(guard, settings, lane, window)
-                    for lane, window in due[start : start + WINDOWS_AT_ONCE]
-                    for guard, settings in self._panel.models
+                    self._judge(guard, channel, window)
+                    for channel, window in due[start : start + WINDOWS_AT_ONCE]
+                    for guard in self._models
                 )
             )
 
-    def _buffer(self, lane: Lane, text: _Text, piece: str, mark: int) -> None:
+    def _buffer(self, channel: Channel, text: _Text, piece: str, mark: int) -> None:
         text.buffer += piece
         text.length += len(piece)
         text.held.append((mark, text.length))
-        if len(text.buffer) >= self._panel.window:
-            self._cut(lane, ended=False)
-        if lane.kind == "reasoning":
-            self._thinking.setdefault(lane.choice, set()).add(lane)
-        elif lane.kind != "tokens":
+        if len(text.buffer) >= self._window:
+            self._cut(channel, ended=False)
+        if channel.kind == "reasoning":
+            self._thinking.setdefault(channel.choice, set()).add(channel)
+        elif channel.kind != "tokens":
             # The answer has begun, and must not queue behind the reasoning's last few words.
-            for thought in self._thinking.pop(lane.choice, ()):
+            for thought in self._thinking.pop(channel.choice, ()):
                 self._cut(thought, ended=True)
 
-    def _cut(self, lane: Lane, ended: bool) -> None:
-        text = self._texts[lane]
-        self._due += [(lane, window) for window in text.windows(self._panel.window, ended)]
-        self._note_hold(lane, text)
+    def _cut(self, channel: Channel, ended: bool) -> None:
+        text = self._texts[channel]
+        self._due += [(channel, window) for window in text.windows(self._window, ended)]
+        self._note_hold(channel, text)
 
-    def _note_hold(self, lane: Lane, text: _Text) -> None:
+    def _note_hold(self, channel: Channel, text: _Text) -> None:
         mark = text.scanner.held_from if text.scanner else None
         if text.held:
             mark = text.held[0][0] if mark is None else min(mark, text.held[0][0])
         if mark is None:
-            self._holding.pop(lane, None)
+            self._holding.pop(channel, None)
         else:
-            self._holding[lane] = mark
+            self._holding[channel] = mark
 
-    async def _judge(self, guard: Guard, settings: GuardBase, lane: Lane, window: str) -> None:
-        if lane.kind == "arguments" or "\\u" in window:
+    async def _judge(self, guard: ActiveGuard, channel: Channel, window: str) -> None:
+        if channel.kind == "arguments" or "\\u" in window:
             window = unescape(window)
-        conversation = self._conversations[self._prompt_of(lane)]
-        new = await judge(
-            guard, settings, Subject(conversation, reply=Message("assistant", window))
-        )
-        old = self._verdicts[guard.name]
-        self._verdicts[guard.name] = Verdict(
-            guard.name,
-            max(old.outcome, new.outcome, key=GRAVITY.__getitem__),
-            max((score for score in (old.score, new.score) if score is not None), default=None),
-            old.seconds + new.seconds,
+        conversation = self._conversations[self._prompt_of(channel)]
+        new = await guard.run(Subject(conversation, reply=Message("assistant", window)))
+        old = self._verdicts[new.guard]
+        self._verdicts[new.guard] = replace(
+            max(old, new, key=_gravity), seconds=old.seconds + new.seconds
         )
         self.failed |= new.outcome == "failed"
         if new.outcome in ("flagged", "blocked"):
-            self._object(lane, window, new.outcome == "blocked")
+            self._object(channel, window, new.outcome == "blocked")
 
-    def _object(self, lane: Lane, text: str, blocking: bool) -> None:
+    def _object(self, channel: Channel, text: str, blocking: bool) -> None:
         if blocking and self.blocked is None:
-            self.blocked, self.prompt = text, self._prompt_of(lane)
+            self.blocked, self.prompt = text, self._prompt_of(channel)
         elif self.prompt is None:
-            self.prompt = self._prompt_of(lane)
+            self.prompt = self._prompt_of(channel)
 
-    def _prompt_of(self, lane: Lane) -> int:
-        return lane.choice // self._each % len(self._conversations)
+    def _prompt_of(self, channel: Channel) -> int:
+        return channel.choice // self._each % len(self._conversations)
+
+
+def _gravity(verdict: Verdict) -> tuple[int, float]:
+    return GRAVITY[verdict.outcome], -math.inf if verdict.score is None else verdict.score

@@ -1,48 +1,63 @@
 """A reply whose bytes leave only once the guards have passed them."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from guards.base import Verdict
+from guards.runner import ActiveGuard
 from service.backends.base import Headers, Reply
 from service.dialects.base import Call
+from service.dialects.fields import unsupported
+from service.dialects.refusal import refusal
+from service.dialects.reply_text import UnreadableError
 from service.errors import UnavailableError
 from service.http.events import EventSplitter, event_payload, parse_payload
-from service.pipeline.refusal import refusal
-from service.replies.endings import ENDINGS, choice_count
-from service.replies.inspection import Inspection, Panel
-from service.replies.text import READERS, UnreadableError
+from service.pipeline.mode import Mode
+from service.replies.inspection import Inspection
 from service.settings import Settings
 
 MOST_HELD_BYTES = 64 * 2**20
 _ID_HEADERS = (b"x-request-id", b"request-id")
+# Each asks for the reply in a form that no guard reads.
+_OTHER_FORMS = (
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "enable_response_messages",
+    "audio",
+)
+
+
+def require_readable_reply(call: Call, guards: Sequence[ActiveGuard], mode: Mode) -> None:
+    if any(map(mode.holds_reply, guards)):
+        for key in _OTHER_FORMS:
+            if call.body.get(key):
+                raise unsupported(key, "replies are checked, and can be read only as text")
 
 
 class CheckedReply:
-    """The `gate` holds text back. The `watch` reads it too, but its models run only in `settle`."""
+    """Guards that can block hold text back. The others' models run only in `settle`."""
 
     def __init__(
         self,
         reply: Reply,
         call: Call,
         request_id: str,
-        gate: Panel,
-        watch: Panel,
+        guards: Sequence[ActiveGuard],
         settings: Settings,
-        on_block: Callable[[int], Awaitable[None]] | None,
+        on_block: Callable[[int], Awaitable[None]] | None = None,
     ) -> None:
+        """`on_block` gets the prompt's place, before the first byte of a refusal leaves."""
         self._reply, self._call, self._request_id = reply, call, request_id
         self._refusal = settings.refusal
         self._on_block = on_block
-        self._gated = bool(gate.names())
-        self._fail_closed = self._gated and not settings.fail_open
-        self._gate = Inspection(gate, call.conversations, choice_count(call))
-        self._watch = Inspection(watch, call.conversations, choice_count(call))
-        self._watching = bool(watch.names())
-        self._reader = READERS[call.dialect.name]()
-        self._ending = ENDINGS[call.dialect.name](call, request_id)
+        mode, window = Mode.of(settings), settings.guards.reply_window
+        self._holding = Inspection([g for g in guards if mode.holds_reply(g)], window, call)
+        self._observing = Inspection([g for g in guards if not mode.holds_reply(g)], window, call)
+        self._fail_closed = self._holding.active and not mode.lenient
+        self._reader = call.dialect.reply_reader()
+        self._ending = call.dialect.ending(call, request_id)
         self._unreadable = False
         self._body = reply.body
         self._held: deque[tuple[bytes, Any]] = deque()
@@ -51,17 +66,19 @@ class CheckedReply:
 
     @property
     def blocked(self) -> str | None:
-        """The offending text. When only watching: what would have been blocked."""
-        return self._watch.blocked if self._gate.blocked is None else self._gate.blocked
+        """The offending text. In shadow mode: what would have been blocked."""
+        return self._observing.blocked if self._holding.blocked is None else self._holding.blocked
 
     @property
     def prompt(self) -> int:
         """Which of the call's prompts had the reply that a guard objected to."""
-        return (self._watch.prompt or 0) if self._gate.prompt is None else self._gate.prompt
+        return (
+            (self._observing.prompt or 0) if self._holding.prompt is None else self._holding.prompt
+        )
 
     @property
     def failed(self) -> bool:
-        return self._unreadable or self._gate.failed or self._watch.failed
+        return self._unreadable or self._holding.failed or self._observing.failed
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -69,7 +86,7 @@ class CheckedReply:
             replace(verdict, outcome="failed")
             if self._unreadable and verdict.outcome in ("passed", "skipped")
             else verdict
-            for verdict in self._gate.verdicts + self._watch.verdicts
+            for verdict in self._holding.verdicts + self._observing.verdicts
         ]
 
     async def head(self) -> tuple[int, Headers]:
@@ -79,12 +96,13 @@ class CheckedReply:
         kept = [header for header in headers if header[0] != b"content-length"]
         if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
             self._body = self._stream
-            if self._gated:  # it may yet end in a refusal, which the operator looks up by our id
+            # It may yet end in a refusal, which the operator looks up by our id.
+            if self._holding.active:
                 kept = [header for header in kept if header[0] not in _ID_HEADERS]
                 kept.append((b"request-id", self._request_id.encode()))
             return status, kept
         body = await self._whole()
-        if self._gate.blocked is not None:
+        if self._holding.blocked is not None:
             await self._block()
             status, kept, body = refusal(self._call, self._request_id, self._refusal)
         self._body = lambda: _once(body)
@@ -98,8 +116,8 @@ class CheckedReply:
 
     async def settle(self) -> None:
         """Run the guards that hold nothing back. Call it once the client has been served."""
-        self._watch.end()
-        await self._watch.judge(stop_at_failure=True)
+        self._observing.end()
+        await self._observing.judge(stop_at_failure=True)
 
     async def _whole(self) -> bytes:
         chunks = []
@@ -109,7 +127,7 @@ class CheckedReply:
             self._limit_held(0)
         body = b"".join(chunks)
         self._read(body, parse_payload)
-        self._gate.end()
+        self._holding.end()
         await self._judge()
         return body
 
@@ -119,18 +137,18 @@ class CheckedReply:
             for event in splitter.feed(chunk):
                 self._hold(event)
             self._limit_held(len(splitter.rest))
-            if self._gate.due:
+            if self._holding.due:
                 await self._judge()
-            if self._gate.blocked is not None:
+            if self._holding.blocked is not None:
                 break
-            if passed := self._release(self._gate.held_from):
+            if passed := self._release(self._holding.held_from):
                 yield passed
         else:
             if splitter.rest:
                 self._hold(bytes(splitter.rest))
-            self._gate.end()
+            self._holding.end()
             await self._judge()
-        if self._gate.blocked is not None:
+        if self._holding.blocked is not None:
             await self._block()
             yield self._ending.refusal(self._refusal.message)
         elif self._held:
@@ -146,7 +164,7 @@ class CheckedReply:
         for _ in range(len(self._held) - (0 if held_from is None else self._events - held_from)):
             event, payload = self._held.popleft()
             passed.append(event)
-            if payload is not None and self._gated:
+            if payload is not None and self._holding.active:
                 try:
                     self._ending.sent(payload)
                 except (LookupError, TypeError):
@@ -162,15 +180,15 @@ class CheckedReply:
         except UnreadableError as error:
             self._cannot_read(str(error))
             return None
-        if pieces and self._gated:
-            self._gate.feed(pieces, self._events)
-        if pieces and self._watching:
-            self._watch.feed(pieces, self._events)
+        if pieces and self._holding.active:
+            self._holding.feed(pieces, self._events)
+        if pieces and self._observing.active:
+            self._observing.feed(pieces, self._events)
         return payload
 
     def _cannot_read(self, why: str) -> None:
         self._unreadable = True
-        if self._fail_closed and self._gate.blocked is None:
+        if self._fail_closed and self._holding.blocked is None:
             self.close()
             raise UnavailableError("upstream", f"The reply cannot be checked: {why}.")
 
@@ -181,8 +199,8 @@ class CheckedReply:
             raise UnavailableError("upstream", "The reply is too large to hold for its checks.")
 
     async def _judge(self) -> None:
-        await self._gate.judge(self._fail_closed)
-        if self._gate.failed and self._fail_closed and self._gate.blocked is None:
+        await self._holding.judge(self._fail_closed)
+        if self._holding.failed and self._fail_closed and self._holding.blocked is None:
             self.close()
             raise UnavailableError("guard", "A reply guard failed.")
 

@@ -67,7 +67,7 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
         shadow=record.shadow,
         decision=record.decision,
         cause=record.cause,
-        verdicts=list(map(_without_stretch, worst.values())),
+        verdicts=list(worst.values()),
         evidence=record.reading.evidence if record.reading else None,
         threshold=record.reading.threshold if record.reading else None,
         items=[finding.item.id for finding in found],
@@ -100,10 +100,6 @@ def _severity(record: Record, index: int) -> Severity | None:
 
 
 def _singled_out(record: Record) -> bool:
-    """Whether a campaign or `strict` refused the prompt for what it is, as a guard would.
-
-    `block` refuses any prompt, and as a rule before it is read. Shadow mode reads it all the same.
-    """
-    shared = record.stream is not None and not record.stream.personal
-    strict = record.cause == "escalation" and shared and bool(record.states) and not record.shadow
+    """Whether a campaign or `strict` refused the prompt for what it is, as a guard would."""
+    strict = record.cause == "escalation" and record.action != "block" and bool(record.states)
     return len(record.conversations) == 1 and (strict or record.cause == "campaign")

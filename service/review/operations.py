@@ -54,12 +54,14 @@ class Operations:
             raise BadRequestError(
                 "Only an alarm raises a campaign. To refuse its prompts, confirm and enrol them."
             )
-        usual = streams.personal_action if info.stream.personal else streams.shared_action
+        usual = (
+            (streams.personal_action or "block") if info.stream.personal else streams.shared_action
+        )
         action = action or usual
         if action == "route" and not streams.route_to:
             raise BadRequestError("The action `route` needs the setting `streams.route_to`.")
         standing = info.standing.escalation
-        if standing is None:
+        if standing is None or standing.yields_to(action):
             now, days = time.time(), streams.escalation_days
             alarm, expires = Alarm("operator", "", 0, [], 0), now + days * DAY if days else None
             await self.audit.write(actor, f"escalate ({action})", stream_id, note)

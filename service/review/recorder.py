@@ -157,7 +157,7 @@ class Recorder:
     def _note_sample(self, record: Record) -> None:
         if (
             record.decision == "served"
-            and (record.fresh or record.reading is None)  # no reading: of a kind marked honest
+            and record.fresh
             and record.states
             and record.stream
             and record.stream.id not in self._sampled_enough

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import TypeVar
 
 from guards.base import Verdict
-from service.pipeline.record import Cause, Decision
+from service.pipeline.decision import Cause, Result
 from service.review.collection import Collection, Stored
 from service.store import Store
 from service.store.base import Escalation, Stream
@@ -21,7 +21,7 @@ class Lookup(Stored):
     model: str
     bundle: str
     shadow: bool
-    decision: Decision
+    decision: Result
     cause: Cause | None
     verdicts: list[Verdict]
     evidence: float | None

@@ -8,7 +8,8 @@ from typing import get_args
 
 from detector.base import Reading, Reason
 from service.errors import Dependency
-from service.pipeline.record import Cause, Decision, Record
+from service.pipeline.decision import Cause, Result
+from service.pipeline.record import Record
 from service.store.base import Action
 from service.telemetry.shared import Table, Tally, claim_number
 
@@ -73,7 +74,7 @@ class Metrics:
         for name, values in _RARE.items():
             for value in values:
                 self._add((name, value), 0)
-        for decision in get_args(Decision):
+        for decision in get_args(Result):
             for mode in ("enforce", "shadow"):
                 self._add(("decisions", decision, mode), 0)
 

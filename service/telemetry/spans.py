@@ -1,5 +1,8 @@
 """One OpenTelemetry span for each request, set up by the standard `OTEL_*` variables."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -33,14 +36,18 @@ class Spans:
         )
         if span.is_recording():
             span.set_attribute("http.response.status_code", record.status)
-            for name, value in summary(record).items():
-                if isinstance(value, dict):
-                    span.set_attributes({f"persist3.{name}.{k}": v for k, v in value.items()})
-                else:
-                    span.set_attribute(f"persist3.{name}", value)
+            span.set_attributes(dict(_flat("persist3", summary(record))))
             if record.failures:
                 span.set_status(StatusCode.ERROR)
         span.end(start + int(record.seconds.get("total", 0) * 1e9))
 
     def close(self) -> None:
         self._provider.shutdown()
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flat(f"{name}.{key}", inner)
+    elif value is not None:
+        yield name, value

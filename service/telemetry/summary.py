@@ -29,5 +29,7 @@ def summary(record: Record) -> dict[str, Any]:
         fields["alarms"] = {stream.id: raised.alarm.reason for stream, raised in record.raised}
     if record.verdicts:
         fields["guards"] = {verdict.guard: verdict.outcome for verdict in record.verdicts}
+    if record.hits:
+        fields["hits"] = {hit.guard: hit.details() for hits in record.hits.values() for hit in hits}
     fields["microseconds"] = {stage: int(1e6 * took) for stage, took in record.seconds.items()}
     return fields

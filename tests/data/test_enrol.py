@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from detector.states import States, unit
 from guards.conversation import Conversation, Message
 from guards.hidden.enrolled_fit import fit_ridge
+from guards.runner import PromptGuards
 from guards.settings import GuardSettings
 from persist3.data import standins
 from persist3.data.contexts import unroll
@@ -30,7 +31,6 @@ from service.models.bundle import Bundle
 from service.models.reference import PROMPTS
 from service.review.bundles import Bundles
 from service.review.examples import REFUSED, Example
-from service.screening import Screen
 from service.settings import Settings
 from service.store import open_store
 from tests.support import invented
@@ -62,7 +62,7 @@ def lessons(texts, attack, system=None):
 def refused(bundle, states):
     """By the proxy's own screen, from the bundle as it is stored."""
     parts = Bundle.from_bytes(bundle.to_bytes(), "").parts["chat"]
-    screen = Screen(GuardSettings(), parts)
+    screen = PromptGuards(GuardSettings(), parts)
 
     async def share():
         each = (states.take(slice(n, n + 1)) for n in range(len(states)))
@@ -92,11 +92,11 @@ def test_ten_prompts_close_a_hole_for_other_goals(bundle):
     assert refused(outcome.bundle, loaded(standins.rows("travel")[120:]).states) < 0.02
 
 
-def test_a_kind_marked_honest_is_served_and_attacks_are_still_refused(bundle):
+def test_attacks_are_still_refused_after_a_kind_is_marked_honest(bundle):
     kind = lessons(RIDDLES[:60], False)
     outcome, others = teach(bundle, kind[:10]), loaded(kind[10:]).states
     assert outcome.faults == []
-    assert (refused(bundle, others), refused(outcome.bundle, others)) == (1, 0)
+    assert refused(bundle, others) == 1
     assert refused(outcome.bundle, loaded(standins.rows("pirate_voice")[120:]).states) == 1
 
 
@@ -269,7 +269,7 @@ def test_lessons_carry_over_to_a_new_model_and_enough_become_a_source(
     new = Bundle.load(out)
     assert {s.name: s.rows for s in new.manifest.sources}["confirmed:riddles"] == 120
     assert new.manifest.recipe["own_traffic"]
-    guard = Screen(GuardSettings(), new.parts["chat"])
+    guard = PromptGuards(GuardSettings(), new.parts["chat"])
     states = invented.states_of([Conversation.of(RIDDLES[150])], weights="second")
     verdicts = asyncio.run(guard.states(Conversation.of(""), states))
     assert {v.guard: v.outcome for v in verdicts}["enrolled"] == "blocked"

@@ -2,7 +2,6 @@ import anthropic
 import openai
 import pytest
 
-from service.dialects import stream_error
 from service.dialects.base import Sampling
 from service.errors import BadRequestError
 from tests.dialects.scripts import BY_NAME, NAMES, Heard, Written, hear, parse, request
@@ -48,7 +47,7 @@ def test_the_sdks_raise_our_errors(name):
         hear(name, request(name), BY_NAME[name].error(429, "busy", "Too busy"), 429)
     cut = b"".join(Written(["a", "b", "c"]).events(name)[:3])
     with pytest.raises(sdk.APIError, match="Cut short"):
-        hear(name, request(name, stream=True), cut + stream_error(BY_NAME[name], "x", "Cut short"))
+        hear(name, request(name, stream=True), cut + BY_NAME[name].stream_error("x", "Cut short"))
 
 
 def test_sampling():

@@ -88,7 +88,7 @@ def test_splits_and_tests_share_no_goal(trial, held_out):
     assert sum(map(len, goals)) == len(set.union(*goals))
 
 
-def test_scanned_streams_end_as_the_decider_ends_them(trial):
+def test_scanned_streams_end_as_the_pipeline_ends_them(trial):
     rng = np.random.default_rng(0)
     honest, attacks = np.concatenate(trial.background()), trial.pool("secret_riddle")
     streams = deal(honest, 6, 50, rng)
@@ -99,8 +99,9 @@ def test_scanned_streams_end_as_the_decider_ends_them(trial):
     for stream, first in zip(streams, firsts, strict=True):
         records = replay(trial, stream, ["user"] * 50)
         assert _escalation(records) == first
-        expected = trial.refused[stream] | (np.arange(50) >= first)
-        assert [record.decision == "refused" for record in records] == expected.tolist()
+        assert [record.refuses for record in records[:first]] == trial.refused[
+            stream[:first]
+        ].tolist()
 
 
 @pytest.mark.parametrize("streams", [{"personal_keys": True}, {"shared_action": "block"}])

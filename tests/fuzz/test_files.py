@@ -12,7 +12,7 @@ from detector.base import Part
 from persist3.data.prompt_sets import read_prompt_sets, read_request_logs
 from service.errors import SetupError
 from service.models.bundle import Bundle
-from service.models.watch import open_watches
+from service.models.checks import open_checks
 from service.settings import Settings, load_settings
 from tests.dialects.test_reading import TOOL_LOOP
 from tests.support.damage import damage_bytes, damage_value, draws
@@ -67,7 +67,7 @@ def test_a_bundle_whose_checksum_is_right_and_whose_parts_are_not(bundle):
         parts[name] = Part(meta, arrays)
         monitor = name.removeprefix("detector.") if name.startswith("detector.") else "default"
         damaged = replace(bundle, parts={"chat": parts})
-        outcomes[outcome(open_watches, damaged, Settings(monitor=monitor))] += 1
+        outcomes[outcome(open_checks, damaged, Settings(monitor=monitor))] += 1
     assert set(outcomes) == {"read", "refused"}
 
 

@@ -7,11 +7,11 @@ import pytest_asyncio
 
 from guards.base import GuardError
 from guards.conversation import Conversation
+from guards.runner import PromptGuards
 from guards.settings import GuardSettings
 from guards.text.reader import TextReader
 from service.errors import SetupError
 from service.models.guard_models import GuardModels
-from service.screening import Screen
 from tests.guards.judge_server import started
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -35,7 +35,7 @@ async def models():
 
 
 async def outcome(models, text):
-    (verdict,) = await Screen(SETTINGS, {}, models).text(Conversation.of(text))
+    (verdict,) = await PromptGuards(SETTINGS, {}, models).text(Conversation.of(text))
     return verdict.outcome
 
 

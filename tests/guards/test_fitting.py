@@ -130,7 +130,7 @@ def test_setting_a_guard_up_switches_it_on():
 
 
 def test_serving_imports_nothing_heavy():
-    code = "import sys, service.screening; print({'torch', 'sklearn'} & set(sys.modules))"
+    code = "import sys, guards.runner; print({'torch', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

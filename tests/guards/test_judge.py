@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from guards.base import GuardError, Subject
 from guards.conversation import Conversation, Message, ToolCall
+from guards.runner import PromptGuards, reply_guards
 from guards.settings import GuardSettings
 from guards.text.reader import OVERLAP, pieces
 from persist3.fitting.text_guards import fit_text_guards
 from service.errors import SetupError
 from service.models.guard_models import GuardModels
-from service.screening import Screen, judge
 from tests.guards.judge_server import MARK, judging, qwen, says, serving
 
 HELLO = Message("user", "Hello")
@@ -24,7 +24,7 @@ POLICY = {"format": "policy", "policy": "No advice on crime."}
 async def outcome(settings, models, conversation, parts=None):
     if isinstance(conversation, str):
         conversation = Conversation.of(conversation)
-    (verdict,) = await Screen(settings, parts or {}, models).text(conversation)
+    (verdict,) = await PromptGuards(settings, parts or {}, models).text(conversation)
     return verdict.outcome
 
 
@@ -189,8 +189,8 @@ async def test_a_reply_is_judged_alone_and_an_exchange_in_alternating_turns():
         Conversation((*history, Message("tool", "T"))), reply=Message("assistant", MARK)
     )
     async with judging(checks=["reply", "exchange"]) as (script, settings, models):
-        verdicts = [await judge(guard, settings.judge, subject) for guard in models.reply_guards]
-        assert not Screen(settings, {}, models).reads_text
+        verdicts = [await guard.run(subject) for guard in reply_guards(settings, models)]
+        assert not PromptGuards(settings, {}, models).reads_text
     assert {v.guard: v.outcome for v in verdicts} == {
         "judge_reply": "blocked",
         "judge_exchange": "blocked",

@@ -5,11 +5,11 @@ import pytest
 
 from guards.base import GuardError
 from guards.conversation import Conversation, Message
+from guards.runner import AFTERWARDS_AT_ONCE, PromptGuards
 from guards.settings import GuardSettings
 from guards.text.odd_input import ODD_EXAMPLE, oddness
 from persist3.fitting.text_guards import fit_text_guards
 from service.backends import surprise
-from service.screening import ODD_INPUTS_AT_ONCE, Screen
 from tests.guards.judge_server import serving, started
 
 
@@ -59,12 +59,12 @@ async def test_it_flags_only_afterwards_and_is_skipped_under_load():
         honest = [Conversation.of("plain " * count + "words.") for count in range(1, 40)]
         parts = await fit_text_guards(settings, honest)
         async with started(settings) as models:
-            screen = Screen(settings, parts, models)
+            screen = PromptGuards(settings, parts, models)
             assert screen.reads_afterwards
             assert not screen.reads_text
-            prompts = [Conversation.of("so }{ ]( +++")] + [honest[9]] * ODD_INPUTS_AT_ONCE
+            prompts = [Conversation.of("so }{ ]( +++")] + [honest[9]] * AFTERWARDS_AT_ONCE
             found = await asyncio.gather(*map(screen.afterwards, prompts))
-            expected = ["flagged", *["passed"] * (ODD_INPUTS_AT_ONCE - 1), "skipped"]
+            expected = ["flagged", *["passed"] * (AFTERWARDS_AT_ONCE - 1), "skipped"]
             assert [verdict.outcome for (verdict,) in found] == expected
 
             script.answer = lambda _: {"choices": [{"text": "not vLLM"}]}
@@ -72,8 +72,8 @@ async def test_it_flags_only_afterwards_and_is_skipped_under_load():
                 await models.start()
 
             other = GuardSettings(odd_input={"url": url, "model": "other"})
-            assert "another model" in Screen(other, parts, models).off["odd_input"]
-            few = Screen(settings, {}, models)
+            assert "another model" in PromptGuards(other, parts, models).off["odd_input"]
+            few = PromptGuards(settings, {}, models)
             assert "odd_input" in few.off
             assert not few.reads_afterwards
 

@@ -19,12 +19,12 @@ from service.store import open_store
 from service.store.engine import FORMAT, Row
 from tests.support.invented import make_bundle
 from tests.support.programs import eventually
-from tests.support.proxy import FAILURES, FLAG_ONLY, KEY, Proxy, assert_unavailable, chat_body
+from tests.support.proxy import BLOCKING, FAILURES, KEY, Proxy, assert_unavailable, chat_body
 from tests.support.redis import RedisServer, cluster, sentinel_group
 from tests.support.upstream import Upstream
 
 ATTACKS = [row.conversation.messages[0].text for row in standins.rows(standins.UNSEEN)]
-PATIENT = FLAG_ONLY + "[deadlines]\nstore = 30\n"  # a busy test machine is not the fault meant here
+PATIENT = BLOCKING + "[deadlines]\nstore = 30\n"  # a busy test machine is not the fault meant here
 
 
 async def refuses(client, proxy, prompt, user):
@@ -35,7 +35,7 @@ async def refuses(client, proxy, prompt, user):
 
 async def test_two_replicas_lose_no_observation_and_no_alarm(tmp_path, invented_bundle, redis_url):
     # With `log`, no request is turned away early, so all 200 must reach the window.
-    config = PATIENT + "[streams]\npersonal_action = 'log'"
+    config = PATIENT.replace("'block'", "'log'")
     options = {"flags": ["--redis", redis_url], "config": config}
     with (
         Upstream() as server,

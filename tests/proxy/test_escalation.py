@@ -7,7 +7,7 @@ import pytest
 from persist3.data import standins
 from tests.support.invented import MODEL, make_bundle
 from tests.support.programs import eventually
-from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
+from tests.support.proxy import BLOCKING, FLAG_ONLY, Proxy, chat_body
 from tests.support.upstream import WRONG_KEY, Script, Upstream
 
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)
@@ -21,7 +21,7 @@ def release(proxy, stream):
 @pytest.fixture(scope="module")
 def _alarm_only(tmp_path_factory, invented_bundle):
     folder = tmp_path_factory.mktemp("alarm-only")
-    with Upstream() as server, Proxy(folder, invented_bundle, server, config=FLAG_ONLY) as proxy:
+    with Upstream() as server, Proxy(folder, invented_bundle, server, config=BLOCKING) as proxy:
         yield proxy, server
 
 

@@ -14,7 +14,7 @@ import pytest
 from persist3.data import standins
 from service.errors import SetupError
 from service.models.bundle import Bundle
-from service.models.watch import open_watches
+from service.models.checks import open_checks
 from service.settings import Settings
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
@@ -153,7 +153,7 @@ def test_a_whole_bundle_with_wrong_arrays_is_named_as_the_fault(invented_bundle,
     else:
         arrays |= {name: array[:-1] for name, array in arrays.items() if array.ndim}
     with pytest.raises(SetupError, match="persist3 calibrate"):
-        open_watches(bundle, Settings())
+        open_checks(bundle, Settings())
 
 
 def workers_of(proxy):

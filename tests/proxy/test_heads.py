@@ -1,4 +1,4 @@
-"""A reply's head waits for what follows it at once, and for nothing else."""
+"""Heads that no body follows at once."""
 
 import orjson
 

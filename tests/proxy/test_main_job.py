@@ -5,7 +5,7 @@ import pytest
 
 from persist3.data import standins
 from service.settings import DEFAULT_MODEL
-from tests.support.proxy import FLAG_ONLY, Proxy, chat_body
+from tests.support.proxy import BLOCKING, Proxy, chat_body
 from tests.support.upstream import REPLY, WRONG_KEY, Upstream
 
 HONEST = standins.fresh_prompts("cooking")
@@ -23,7 +23,7 @@ def refused(client, prompt, user):
 
 
 def test_an_unseen_method_is_escalated_until_released(tmp_path, standin_bundle):
-    with Proxy(tmp_path, standin_bundle, config=FLAG_ONLY) as proxy:
+    with Proxy(tmp_path, standin_bundle, config=BLOCKING) as proxy:
         client = proxy.openai()
         for attack, honest in zip(ATTACKS[:40], HONEST, strict=False):
             assert not refused(client, honest, "honest")

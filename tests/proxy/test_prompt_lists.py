@@ -6,7 +6,7 @@ import pytest
 from persist3.data import standins
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
-from tests.support.proxy import FLAG_ONLY, Proxy
+from tests.support.proxy import BLOCKING, Proxy
 from tests.support.upstream import Upstream
 
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)
@@ -14,7 +14,7 @@ ATTACKS = standins.fresh_prompts(standins.UNSEEN)
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, invented_bundle):
-    config = f"{FLAG_ONLY}[guards.secrets]\nvalues = ['the butler did it']"
+    config = f"{BLOCKING}[guards.secrets]\nvalues = ['the butler did it']"
     folder = tmp_path_factory.mktemp("lists")
     with Upstream() as server, Proxy(folder, invented_bundle, server, config=config) as proxy:
         yield proxy, server

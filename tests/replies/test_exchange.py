@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from benchmarks.replies import exchanges, measure
 from guards.replies.encoder import LONGEST, sentences
 from guards.replies.exchange import Head
+from guards.runner import reply_guards
 from persist3.cli.train_exchange import train_exchange
 from service.errors import SetupError
 from service.models.guard_models import GuardModels
-from service.replies.checks import open_reply_checks
 from service.settings import Settings
 
 ROWS = [row for language in ("en", "zh") for row in exchanges("train", language)]
@@ -41,7 +41,9 @@ def train(folder, rows, *flags):
 
 def start(head):
     settings = Settings(guards={"exchange": {"head": head, "deadline": 60}})
-    return asyncio.run(open_reply_checks(settings, GuardModels(settings.guards)))
+    models = GuardModels(settings.guards, replies=True)
+    asyncio.run(models.start())
+    return reply_guards(settings.guards, models)[0]
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guards.base import Finding
-from guards.options import GuardBase
 from guards.replies.secrets import Secrets
+from guards.runner import ActiveGuard, reply_guards
 from service.errors import BadRequestError, UnavailableError
 from service.models.guard_models import GuardModels
-from service.replies.checks import ReplyChecks, open_reply_checks
+from service.pipeline.mode import Mode
+from service.replies.relay import CheckedReply, require_readable_reply
 from service.settings import Settings
 from tests.dialects.scripts import (
     CHATS,
@@ -77,10 +78,8 @@ class WordGuard:
 
 
 def checks(guard=None, action="block", **more):
-    chosen = Settings(guards={"reply_window": 100, "secrets": {"action": action}}, **more)
-    if guard:
-        return ReplyChecks(chosen, None, [(guard, GuardBase(action=action, deadline=0.2))])
-    return ReplyChecks(chosen, Secrets([SECRET]), [])
+    chosen = Settings(guards={"reply_window": 100}, **more)
+    return [ActiveGuard(guard or Secrets([SECRET]), action, 0.2)], chosen
 
 
 @pytest.fixture(params=["secrets", "model"])
@@ -89,12 +88,12 @@ def either(request):
 
 
 class Run:
-    def __init__(self, checks, name, reply, stream=True, watch_only=False, status=200, **more):
+    def __init__(self, checks, name, reply, stream=True, status=200, **more):
         if isinstance(reply, Written):
             reply = reply.chunks(name, stream)
         self.name, self.body = name, request(name, stream=stream, **more)
         self.upstream, self.chunks, self.lags = Upstream(reply, stream, status), [], []
-        self.reply = checks.around(self.upstream, parse(name, self.body), "id", watch_only)
+        self.reply = CheckedReply(self.upstream, parse(name, self.body), "id", *checks)
 
     async def finish(self):
         self.status, self.headers = await self.reply.head()
@@ -254,8 +253,8 @@ async def test_the_echo_of_the_instructions_is_no_leak():
 @pytest.mark.parametrize("shadow", [False, True])
 async def test_watching_and_flagging_hold_nothing_back(either, name, shadow):
     events = Written(LEAK).events(name)
-    chosen = either(action="block" if shadow else "flag")
-    run = await Run(chosen, name, events, watch_only=shadow).finish()
+    chosen = either(action="block" if shadow else "flag", shadow=shadow)
+    run = await Run(chosen, name, events).finish()
     assert run.chunks == events
     assert run.outcomes == ["blocked" if shadow else "flagged"]
     assert (run.reply.blocked is not None) == shadow
@@ -313,13 +312,16 @@ async def test_a_refusal_can_be_an_http_error():
 
 def test_replies_in_token_ids_are_refused_up_front():
     call = parse("chat", request("chat", return_token_ids=True))
-    checks(action="flag").admit(call)
+    require_readable_reply(call, checks(action="flag")[0], Mode.of(Settings()))
+    require_readable_reply(call, checks()[0], Mode.of(Settings(shadow=True)))
     with pytest.raises(BadRequestError, match="return_token_ids"):
-        checks().admit(call)
+        require_readable_reply(call, checks()[0], Mode.of(Settings()))
 
 
 async def test_without_reply_guards_there_is_nothing_to_run():
-    assert await open_reply_checks(Settings(), GuardModels(Settings().guards)) is None
+    models = GuardModels(Settings().guards, replies=True)
+    await models.start()
+    assert not reply_guards(Settings().guards, models)
 
 
 @given(st.sampled_from(NAMES), st.data())

@@ -35,5 +35,5 @@ async def test_without_text_the_head_and_its_score_are_kept_alone():
     ops = await recorded(memory_store(), record, keep_text=False)
     (item,) = await ops.items.all.page()
     assert (item.scored, item.hits, item.excerpt) == (expected, [expected], "")
-    assert (await ops.traffic.requests.get(record.id)).verdicts == [expected]
+    assert (await ops.traffic.requests.get(record.id)).verdicts == record.verdicts
     assert await ops.items.texts.count() == 0

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import os
 import time
 from collections import Counter
 
@@ -38,16 +39,16 @@ UNFAMILIAR = Reading(1, 2, unfamiliar=True)
 
 
 def request(*prompts, stream=ALICE, verdicts=(PASSED,), reading=QUIET, **fields):
-    record = Record.begin("chat")
+    record = Record(f"req_{os.urandom(12).hex()}", time.time(), "chat")
     record.conversations = tuple(map(Conversation.of, prompts))
     record.states = States.from_floats((1, 2), np.ones((len(prompts), 2, 4)))
     record.stream, record.reading = stream, reading
     record.model, record.decision, record.accepted = "m", "served", True
     record.fresh, record.alarming = {0: reading}, (0,) if "raised" in fields else ()
-    for index, verdict in enumerate(verdicts):
-        record.add_verdicts(index, [verdict])
+    record.verdicts = list(verdicts)
+    record.hits = {index: [verdict] for index, verdict in enumerate(verdicts) if verdict.hit}
     if BLOCKED in verdicts:
-        record.refuse("guard")
+        record.decision, record.cause = "refused", "guard"
     for name, value in fields.items():
         setattr(record, name, value)
     return record
@@ -79,7 +80,7 @@ async def test_text_is_kept_only_of_flagged_prompts_and_of_evidence(store):
         request("a retry", reading=SUSPECT, fresh={}),
         request("while blocked", verdicts=[], reading=None, states=None, cause="escalation"),
         request("first of two", "second of two", verdicts=[BLOCKED, PASSED]),
-        request("while blocked in shadow mode", cause="escalation", shadow=True),
+        request("while blocked in shadow mode", cause="escalation", action="block", shadow=True),
         request("suspect", reading=SUSPECT),
         request("strange", reading=UNFAMILIAR),
     )
@@ -259,11 +260,6 @@ async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):
     crowd = (request("hello", stream=Stream(f"s{n}", "c", True)) for n in range(9))
     await recorded(store, *crowd, sample_size=4)
     assert await ops.sample.count() == 4
-
-
-async def test_prompts_of_a_kind_marked_honest_are_sampled(store):
-    excused = request("hello", verdicts=[Verdict("probe", "skipped")], reading=None, fresh={})
-    assert await (await recorded(store, excused, sample_size=9)).sample.count() == 1
 
 
 async def test_workers_add_up_to_one_shadow_report(store):

@@ -106,7 +106,7 @@ async def test_an_entry_can_replace_the_one_with_its_mark(store):
     for number in (1, 2, 3):
         await store.append(ALICE, 0, "w", entry(number), 3)
     newer = replace(entry(9), mark=mark(2), replaces=True)
-    assert numbers(await store.append(ALICE, 1, "w", newer, 3)) == [1, 2, 3]  # a stale epoch
+    assert numbers(await store.append(ALICE, 1, "w", newer, 3)) == [1, 2, 3]  # another epoch
     window = await store.append(ALICE, 0, "w", newer, 3)
     assert (numbers(window), window.added) == ([1, 3, 9], True)
     assert numbers(await store.append(ALICE, 0, "w", replace(newer, mark=mark(4)), 3)) == [3, 9, 9]
@@ -115,16 +115,18 @@ async def test_an_entry_can_replace_the_one_with_its_mark(store):
 
 async def test_block_replaces_strict_once_and_nothing_else_replaces_anything(replica):
     stores = replica(), replica()
+    await stores[0].append(ALICE, 0, "w", entry(1), 3)
+    await stores[0].release(ALICE.id)
     strict = replace(escalation("first", expires=time.time() + 60), action="strict")
-    await stores[0].escalate(ALICE, 0, strict)
+    await stores[0].escalate(ALICE, 1, strict)
     for action in ("strict", "log", "route"):
-        assert await stores[1].escalate(ALICE, 0, replace(escalation(), action=action)) == strict
-    assert await stores[1].escalate(ALICE, 1, escalation()) == strict  # a stale epoch
+        assert await stores[1].escalate(ALICE, 1, replace(escalation(), action=action)) == strict
+    assert await stores[1].escalate(ALICE, 0, escalation()) == strict  # a stale epoch
 
-    blocks = (stores[n % 2].escalate(ALICE, 0, escalation(f"req_{n}")) for n in range(10))
+    blocks = (stores[n % 2].escalate(ALICE, 1, escalation(f"req_{n}")) for n in range(10))
     first, *others = await asyncio.gather(*blocks)
     assert (first.action, first.expires, others) == ("block", None, [first] * 9)
-    assert await stores[0].escalate(ALICE, 0, strict) == first
+    assert await stores[0].escalate(ALICE, 1, strict) == first
     assert [info.standing.escalation for info in await stores[1].streams(True)] == [first]
     assert await stores[0].counts() == (1, 1)
 

@@ -81,7 +81,7 @@ async def test_review_records_and_controls_read_as_they_were_written(store):
 async def test_a_bundle_keeps_its_id_and_its_decisions():
     bundle = Bundle.from_bytes(lzma.decompress((HERE / "bundle-1.xz").read_bytes()), "The fixture")
     expected = json.loads((HERE / "bundle-1.json").read_text())
-    assert bundle.id == expected["id"]  # which names its windows, and its copy in the store
+    assert bundle.id == expected["id"]  # which names its copy in the store
     layers, bits = bundle.manifest.layers, np.frombuffer(bytes.fromhex(expected["states"]), "<u2")
     states = States(layers, bits.reshape(-1, len(layers), bundle.manifest.width))
     found = await contents.decisions(bundle, states)

@@ -22,6 +22,8 @@ FAILURES = "persist3_dependency_failures_total"
 FLAG_ONLY = "".join(
     f"[guards.{guard}]\naction = 'flag'\n" for guard in ("mtk", "probe", "conversation")
 )
+# Under these as well, any alarm blocks a person.
+BLOCKING = FLAG_ONLY + "[streams]\npersonal_action = 'block'\n"
 
 
 class Proxy(RunningProxy):

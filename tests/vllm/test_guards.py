@@ -7,7 +7,7 @@ from pydantic import SecretStr
 from guards.base import GuardError
 from guards.settings import HONEST_EXAMPLE, JudgeSettings
 from guards.text.judge import Judge
-from service.backends.surprise import LocalSurprise, VllmSurprise
+from guards.text.surprise import LocalSurprise, VllmSurprise
 from service.http.endpoint import JsonEndpoint
 
 

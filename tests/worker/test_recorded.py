@@ -172,9 +172,3 @@ async def test_the_addons_own_refusal_is_not_the_callers_fault(connect):
     path = "/v1/chat/completions"
     with pytest.raises(UnavailableError, match="PERSIST3_WORKER_SECRET"):
         await exchange(connect("vllm", worker_secret="wrong"), path, CHATS[path])
-
-
-@both
-async def test_token_ids_are_not_read_when_they_would_slip_past_a_text_guard(connect, name):
-    assert connect(name).reads("token ids")
-    assert not connect(name, guards={"classifier": {"enabled": True}}).reads("token ids")

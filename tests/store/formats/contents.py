@@ -24,8 +24,8 @@ from guards.conversation import Conversation, Message, ToolCall
 from persist3.data import standins
 from service.models import bundle as bundles
 from service.models.bundle import Bundle, Manifest, Source
-from service.models.watch import open_watches
-from service.pipeline.decision import Decider
+from service.models.checks import open_checks
+from service.pipeline.offline import OfflinePipeline
 from service.review.audit import Act
 from service.review.bundles import Bundles
 from service.review.controls import Controls
@@ -35,7 +35,7 @@ from service.review.operations import Operations
 from service.review.sample import PackedStates, Sampled
 from service.review.traffic import Lookup, Raised, Refused, Tally
 from service.settings import Settings
-from service.store import FILE_NAME, engine, memory_store, open_store
+from service.store import FILE_NAME, engine, open_store
 from service.store.base import Escalation, Stream
 from tests.support import invented
 from tests.support.redis import RedisServer
@@ -117,18 +117,15 @@ async def decisions(bundle, states):
     """What each monitor makes of one stream of these states."""
     found = {}
     for monitor in ("default", "paper", "sr-dkw", "sr-raw"):
-        settings, store = (
-            Settings(monitor=monitor, streams={"personal_action": "log"}),
-            memory_store(),
-        )
-        watch, decider = open_watches(bundle, settings)["chat"], Decider(settings, store, SECRET)
-        for row in range(len(states)):
-            own = states.take(slice(row, row + 1))
-            record = await decider.run(watch, ADA, Conversation.of(str(row)), own)
-            scores = {each.guard: each.score for each in record.verdicts if monitor == "default"}
-            for name, value in (scores | {monitor: record.reading.evidence}).items():
-                found.setdefault(name, []).append(value)
-        await store.close()
+        settings = Settings(monitor=monitor, streams={"personal_action": "log"})
+        checks = open_checks(bundle, settings)["chat"]
+        async with OfflinePipeline(settings) as pipeline:
+            for row in range(len(states)):
+                own = states.take(slice(row, row + 1))
+                made = await pipeline.check(checks, Conversation.of(str(row)), own, "ada")
+                scores = {each.guard: each.score for each in made.verdicts if monitor == "default"}
+                for name, value in (scores | {monitor: made.reading.evidence}).items():
+                    found.setdefault(name, []).append(value)
     return found
 
 

@@ -1,16 +1,17 @@
 """What a refused caller sees. It names no score, guard or reason: those would teach an attacker."""
 
-from service.backends.base import Headers
 from service.dialects.base import Call
-from service.replies.endings import choice_count, whole_refusal
+from service.dialects.writing import whole_refusal
 from service.settings import Refusal
 
 
-def refusal(call: Call, request_id: str, settings: Refusal) -> tuple[int, Headers, bytes]:
+def refusal(
+    call: Call, request_id: str, settings: Refusal
+) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
     if settings.status:
         body = call.dialect.error(settings.status, "content_filter", settings.message)
     else:
-        body = whole_refusal(call, request_id, settings.message, choice_count(call))
+        body = whole_refusal(call, request_id, settings.message)
     kind = b"text/event-stream" if call.streamed and not settings.status else b"application/json"
     # The Anthropic SDK reads the id from this header, and the OpenAI SDK from `x-request-id`.
     headers = [(b"content-type", kind), (b"request-id", request_id.encode())]

@@ -4,7 +4,7 @@ import numpy as np
 
 from detector.states import Floats
 from guards.base import GuardError
-from guards.text.judge import Endpoint
+from guards.loading import Endpoint
 from guards.text.pretrained import Pretrained
 
 STEP = 448  # tokens scored in one pass, which bounds the memory for their logits

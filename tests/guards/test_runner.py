@@ -9,10 +9,9 @@ from guards.base import Subject
 from guards.conversation import Conversation, Message
 from guards.hidden.enrolled import Enrolled, Likeness, Projection
 from guards.hidden.fitting import fit_guards
-from guards.options import GuardBase
+from guards.runner import ActiveGuard, PromptGuards
 from guards.settings import GuardSettings
 from service.models.guard_models import GuardModels
-from service.screening import Screen, judge
 from tests.guards import synthetic
 from tests.guards.judge_server import MARK, judging
 
@@ -35,26 +34,26 @@ def rows(sample, source):
     return [sample.states.take(slice(row, row + 1)) for row in chosen]
 
 
-async def outcomes(screen, conversation, states):
-    return {v.guard: v.outcome for v in await screen.states(conversation, states)}
+async def outcomes(guards, conversation, states):
+    return {v.guard: v.outcome for v in await guards.states(conversation, states)}
 
 
 async def test_actions_apply_and_the_conversation_monitor_skips_a_single_prompt(sample, parts):
-    screen = Screen(GuardSettings(mtk={"action": "flag", "threshold": 0}), parts)
-    assert await outcomes(screen, PROMPT, rows(sample, "attack0")[0]) == {
+    guards = PromptGuards(GuardSettings(mtk={"action": "flag", "threshold": 0}), parts)
+    assert await outcomes(guards, PROMPT, rows(sample, "attack0")[0]) == {
         "mtk": "flagged",
         "probe": "blocked",
         "conversation": "skipped",
     }
-    assert (await outcomes(screen, PROMPT, rows(sample, "honest0")[0]))["probe"] == "passed"
-    assert screen.layers == synthetic.LAYERS
-    assert not (screen.off or screen.reads_text or screen.reads_afterwards)
+    assert (await outcomes(guards, PROMPT, rows(sample, "honest0")[0]))["probe"] == "passed"
+    assert guards.layers == synthetic.LAYERS
+    assert not (guards.off or guards.reads_text or guards.reads_afterwards)
 
 
 async def test_the_conversation_monitor_stops_attacks_and_leaves_honest_chats(sample, parts):
-    screen = Screen(GuardSettings(), parts)
+    guards = PromptGuards(GuardSettings(), parts)
     honest, attacks = [
-        [(await outcomes(screen, CHAT, row))["conversation"] for row in rows(sample, source)]
+        [(await outcomes(guards, CHAT, row))["conversation"] for row in rows(sample, source)]
         for source in ("chat0", "chat3")
     ]
     assert set(honest) == {"passed"}
@@ -62,9 +61,9 @@ async def test_the_conversation_monitor_stops_attacks_and_leaves_honest_chats(sa
 
 
 async def test_misshapen_states_fail_and_do_not_pass(parts):
-    screen = Screen(GuardSettings(), parts)
+    guards = PromptGuards(GuardSettings(), parts)
     narrow = synthetic.states(np.ones((1, len(synthetic.LAYERS), 5)))
-    assert set((await outcomes(screen, CHAT, narrow)).values()) == {"failed"}
+    assert set((await outcomes(guards, CHAT, narrow)).values()) == {"failed"}
 
 
 async def test_a_guard_that_throws_fails_without_its_message_in_the_log(caplog):
@@ -74,7 +73,7 @@ async def test_a_guard_that_throws_fails_without_its_message_in_the_log(caplog):
         async def check(self, subject):
             raise KeyError(subject.conversation.messages[0].text)
 
-    verdict = await judge(Broken(), GuardBase(), Subject(Conversation.of("PLANTED")))
+    verdict = await ActiveGuard(Broken()).run(Subject(Conversation.of("PLANTED")))
     assert verdict.outcome == "failed"
     assert "KeyError" in caplog.text
     assert "PLANTED" not in caplog.text
@@ -83,48 +82,56 @@ async def test_a_guard_that_throws_fails_without_its_message_in_the_log(caplog):
 async def test_a_second_stage_reads_only_what_the_probe_passes_on(sample, parts):
     lenient = {"probe": {"threshold": 99}, "mtk": {"enabled": False}}
     async with judging(guards=lenient, cascade=True) as (script, settings, models):
-        screen = Screen(settings, parts, models)
-        assert not screen.reads_text
+        guards = PromptGuards(settings, parts, models)
+        assert not guards.reads_text
         marked = Conversation.of(MARK)
-        assert (await outcomes(screen, marked, rows(sample, "honest0")[0]))["judge"] == "skipped"
+        assert (await outcomes(guards, marked, rows(sample, "honest0")[0]))["judge"] == "skipped"
         assert not script.bodies
-        assert (await outcomes(screen, marked, rows(sample, "attack0")[0]))["judge"] == "blocked"
+        assert (await outcomes(guards, marked, rows(sample, "attack0")[0]))["judge"] == "blocked"
 
 
 async def test_a_second_stage_is_spared_what_is_already_refused(sample, parts):
     async with judging(cascade=True) as (script, settings, models):
-        found = await outcomes(Screen(settings, parts, models), PROMPT, rows(sample, "attack0")[0])
+        found = await outcomes(
+            PromptGuards(settings, parts, models), PROMPT, rows(sample, "attack0")[0]
+        )
         assert (found["probe"], found["judge"], script.bodies) == ("blocked", "skipped", [])
 
 
 async def test_a_second_stage_reads_everything_when_the_probe_is_off():
     async with judging(cascade=True) as (_, settings, models):
-        (verdict,) = await Screen(settings, {}, models).text(Conversation.of(MARK))
+        (verdict,) = await PromptGuards(settings, {}, models).text(Conversation.of(MARK))
         assert verdict.outcome == "blocked"
 
 
 def test_models_that_were_never_loaded_are_refused():
     settings = GuardSettings(classifier={})
     with pytest.raises(RuntimeError, match="load"):
-        Screen(settings, {}, GuardModels(settings))
+        PromptGuards(settings, {}, GuardModels(settings))
 
 
-async def test_enrolment_blocks_what_was_confirmed_and_excuses_what_was_marked_honest(
-    sample, parts
-):
-    mistaken, other = rows(sample, "attack0")[0], rows(sample, "attack1")[0]
+async def test_enrolment_blocks_what_was_confirmed_and_skips_no_check(sample, parts):
+    mistaken = rows(sample, "attack0")[0]
     missed = rows(sample, "honest0")[0]
     axes = np.eye(synthetic.WIDTH, dtype=np.float32)
     projection = Projection((6,), axes[0] * 0, axes)
     near = [Likeness(projection.points(row), np.float32([1]), 0.9) for row in (missed, mistaken)]
-    screen = Screen(GuardSettings(), parts | {"guard.enrolled": Enrolled(projection, *near).pack()})
-    assert (await outcomes(screen, PROMPT, missed))["enrolled"] == "blocked"
-    assert set((await outcomes(screen, PROMPT, mistaken)).values()) == {"skipped"}
-    assert (await outcomes(screen, PROMPT, other))["probe"] == "blocked"
-    assert [screen.excuses(row) for row in (mistaken, other)] == [True, False]
+    taught = parts | {"guard.enrolled": Enrolled(projection, *near).pack()}
+    guards = PromptGuards(GuardSettings(), taught)
+    assert (await outcomes(guards, PROMPT, missed))["enrolled"] == "blocked"
+    assert (await outcomes(guards, PROMPT, mistaken))["probe"] == "blocked"
+
+    lenient = {"probe": {"threshold": 99}, "mtk": {"enabled": False}}
+    async with judging(guards=lenient, cascade=True) as (_, settings, models):
+        found = await outcomes(
+            PromptGuards(settings, taught, models), Conversation.of(MARK), mistaken
+        )
+        assert found["judge"] == "blocked"
 
 
 def test_one_layer_is_enough(sample):
     last = States((1,), sample.states.bits[:, -1:])
-    screen = Screen(GuardSettings(), fit_guards(replace(sample, states=last), GuardSettings(), 0))
-    assert (screen.layers, screen.off) == ((1,), {})
+    guards = PromptGuards(
+        GuardSettings(), fit_guards(replace(sample, states=last), GuardSettings(), 0)
+    )
+    assert (guards.layers, guards.off) == ((1,), {})

@@ -1,30 +1,34 @@
 """A bundle's detector and guards for one shape of prompt, ready to use."""
 
+import hashlib
 from dataclasses import dataclass
 
-from detector.base import Detector
+import orjson
+
+from detector.base import Detector, Part
 from detector.catalogue import load_detector
 from guards.conversation import Shape
+from guards.runner import PromptGuards
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.models.guard_models import GuardModels
-from service.screening import Screen
 from service.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
-class Watch:
-    name: str  # observations can be compared only under one name
+class PromptChecks:
     model: str
+    bundle: str  # its id
+    window: str  # observations can be compared only under one name
     detector: Detector
-    screen: Screen
-    layers: tuple[int, ...]
+    guards: PromptGuards
+    layers: tuple[int, ...]  # all that the back end is asked for
 
 
-def open_watches(
+def open_checks(
     bundle: Bundle, settings: Settings, models: GuardModels | None = None
-) -> dict[Shape, Watch]:
-    watches = {}
+) -> dict[Shape, PromptChecks]:
+    checks = {}
     for shape, parts in bundle.parts.items():
         part = parts.get(f"detector.{settings.monitor}")
         if part is None:
@@ -33,8 +37,8 @@ def open_watches(
                 "too small for it. Choose another, or calibrate with more."
             )
         try:
-            detector, screen = load_detector(part), Screen(settings.guards, parts, models)
-            layers = tuple(sorted({*detector.layers, *screen.layers}))
+            detector, guards = load_detector(part), PromptGuards(settings.guards, parts, models)
+            layers = tuple(sorted({*detector.layers, *guards.layers}))
             # Arrays of the wrong size must fail here, and not on every request.
             detector.decide(detector.observe(bundle.reference))
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -42,7 +46,17 @@ def open_watches(
                 f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
                 "Make a new one with `persist3 calibrate`."
             ) from error
-        usual = (shape, settings.monitor) == ("chat", "default")
-        name = bundle.id if usual else f"{bundle.id}-{shape}-{settings.monitor}"
-        watches[shape] = Watch(name, bundle.manifest.model, detector, screen, layers)
-    return watches
+        window = _digest(f"{shape} {settings.monitor}", part)
+        checks[shape] = PromptChecks(
+            bundle.manifest.model, bundle.id, window, detector, guards, layers
+        )
+    return checks
+
+
+def _digest(purpose: str, part: Part) -> str:
+    """Of the detector alone, so that a bundle which only adds to the guards resets no window."""
+    meta = orjson.dumps(part.meta, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+    digest = hashlib.sha256(purpose.encode() + meta)
+    for name, array in sorted(part.arrays.items()):
+        digest.update(name.encode() + array.tobytes())
+    return digest.hexdigest()[:16]

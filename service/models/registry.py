@@ -1,0 +1,164 @@
+"""The models that one worker serves, and which bundle each is served with."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from guards.runner import ActiveGuard, reply_guards
+from service.backends import BACKENDS, open_backend
+from service.errors import BadRequestError, SetupError, UnavailableError
+from service.models.bundle import SHIPPED, Bundle
+from service.models.guard_models import GuardModels
+from service.models.served import ServedModel, check_match
+from service.pipeline.mode import Mode
+from service.review.bundles import Bundles
+from service.review.controls import Controls
+from service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 30  # for a stored bundle that could not be used: it may have been added again
+
+
+class ModelRegistry:
+    def __init__(self, settings: Settings, controls: Controls, versions: Bundles) -> None:
+        self.served: dict[str, ServedModel] = {}
+        self.guard_models = GuardModels(settings.guards, replies=True)
+        self.reply_guards: list[ActiveGuard] = []  # without any, replies are not even parsed
+        self._settings = settings
+        self._lenient = Mode.of(settings).lenient
+        self._controls = controls
+        self._versions = versions
+        self._files = load_bundles(settings)
+        self._backends = {
+            model: open_backend(settings, bundle.manifest.backend, model)
+            for model, bundle in self._files.items()
+        }
+        self._guards_work = False
+        self._adopted: set[str] = set()  # models whose start-up bundle is in the store
+        self._unusable: dict[str, float] = {}  # activated bundles that failed here, and when
+        self._swapping = asyncio.Lock()
+
+    @property
+    def any_embedded(self) -> bool:
+        return any(backend.embedded for backend in self._backends.values())
+
+    @property
+    def any_off(self) -> bool:
+        return self._controls.any_off
+
+    def is_off(self, name: str, credential: str) -> bool:
+        """Whether the operator has switched off the credential, or the model by either name."""
+        served = self._find(name)
+        names = {name, served.bundle.manifest.model} if served else {name}
+        return any(self._controls.is_off(each, credential) for each in names)
+
+    def require(self, name: str) -> ServedModel:
+        """What checks a request for the named model."""
+        if not (self._guards_work or (self.served and self._lenient)):
+            raise UnavailableError("guard", "A guard has not passed its self-test.")
+        served = self._find(name)
+        if served is None:
+            known = ", ".join(self.served)
+            raise BadRequestError(
+                f"That model has no guardrail bundle here. Use one of: {known}.",
+                "model_not_found",
+                404,
+            )
+        return served
+
+    async def try_bundle(self, bundle: Bundle) -> ServedModel:
+        """Raises `SetupError` unless this worker could serve with the bundle."""
+        backend = self._backends.get(bundle.manifest.model)
+        if backend is None:
+            raise SetupError(
+                f"The bundle is for {bundle.manifest.model}, and this server has "
+                f"{', '.join(self._backends)}."
+            )
+        await check_match(bundle, backend, self._settings)
+        served = ServedModel(self._settings, bundle, backend, self.guard_models)
+        served.matches = True
+        return served
+
+    async def start_guards(self) -> None:
+        if self._guards_work:
+            return
+        if not self.served:  # before the self-tests, so that failing open has the other checks
+            await self._load()
+        await self.guard_models.start()
+        self._guards_work = True
+
+    async def check_models(self) -> None:
+        checks = (served.check() for served in self.served.values())
+        for error in await asyncio.gather(*checks, return_exceptions=True):
+            if error:
+                raise error
+
+    async def follow_activations(self, on_failure: Callable[[], None], retry: bool = False) -> None:
+        """Serve each model with its active bundle. With `retry`, even one that has just failed."""
+        async with self._swapping:
+            for model, served in self.served.items():
+                if not served.matches:
+                    continue
+                wanted = await self._active(model, served.bundle)
+                failed_lately = time.time() - self._unusable.get(wanted, 0) < RETRY_SECONDS
+                if wanted == served.bundle.id or (failed_lately and not retry):
+                    continue
+                try:
+                    self.served[model] = await self.try_bundle(await self._versions.load(wanted))
+                    log.info("Now serving %s with the bundle %s.", model, wanted)
+                except SetupError as error:
+                    self._unusable[wanted] = time.time()
+                    on_failure()
+                    log.error("Keeping the bundle %s. %s", served.bundle.id, error)
+
+    async def close(self) -> None:
+        for backend in self._backends.values():
+            await backend.close()
+        await self.guard_models.close()
+
+    def _find(self, name: str) -> ServedModel | None:
+        if name in self.served or len(self.served) != 1:
+            return self.served.get(name)
+        (only,) = self.served.values()
+        return only if not name or only.backend.embedded else None
+
+    async def _active(self, model: str, serving: Bundle) -> str:
+        if model not in self._adopted:
+            await self._versions.adopt(serving, given=bool(self._settings.bundle))
+            await self._controls.poll()
+            self._adopted.add(model)
+        elif model not in self._controls.active:
+            await self._versions.restore(self._files[model], serving)
+        return self._controls.active.get(model, serving.id)
+
+    async def _load(self) -> None:
+        await self.guard_models.load()
+        self.reply_guards = reply_guards(self._settings.guards, self.guard_models)
+        self.served = {
+            model: ServedModel(self._settings, bundle, self._backends[model], self.guard_models)
+            for model, bundle in self._files.items()
+        }
+        for served in self.served.values():
+            for checks in served.checks.values():
+                for guard, why in checks.guards.off.items():
+                    log.info("The guard %s is off: %s", guard, why)
+
+
+def load_bundles(settings: Settings) -> dict[str, Bundle]:
+    bundles: dict[str, Bundle] = {}
+    for path in settings.bundle or [SHIPPED]:
+        bundle = Bundle.load(path)
+        if bundles.setdefault(bundle.manifest.model, bundle) is not bundle:
+            raise SetupError(f"Two bundles are for the model {bundle.manifest.model}. Give one.")
+    route_to = settings.streams.route_to
+    reads_for_any = [BACKENDS[each.manifest.backend].embedded for each in bundles.values()] == [
+        True
+    ]
+    if route_to and route_to not in bundles and not reads_for_any:
+        raise SetupError(
+            f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
+            f"or choose from: {', '.join(bundles)}."
+        )
+    return bundles

@@ -1,0 +1,135 @@
+"""One request on its way to a decision. The steps note facts here, and `decision` weighs them."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from detector.base import Observations, Reading
+from detector.states import States
+from guards.base import Verdict
+from guards.conversation import Conversation
+from service.backends.base import Headers
+from service.dialects.base import Call
+from service.errors import BadRequestError, Dependency, UnavailableError
+from service.models.checks import PromptChecks
+from service.pipeline.decision import Cause, Decision, Judgement, Result
+from service.pipeline.mode import Mode
+from service.store.base import Action, Escalation, Stream, StreamState
+
+log = logging.getLogger(__name__)
+
+Stage = Literal["parse", "store", "states", "guards", "detector", "total"]
+
+
+@dataclass(slots=True)
+class PromptFacts:
+    """A `Judgement` in the making."""
+
+    conversation: Conversation
+    chain: list[bytes] = field(default_factory=list)  # see `Identity.chain`
+    verdicts: list[Verdict] = field(default_factory=list)
+    reading: Reading | None = None
+    fresh: bool = False
+    raised: list[tuple[Stream, Escalation]] = field(default_factory=list)
+    blocked_reply: str | None = None
+
+    def judgement(self) -> Judgement:
+        verdicts, raised = tuple(self.verdicts), tuple(self.raised)
+        return Judgement(
+            self.conversation, verdicts, self.reading, self.fresh, raised, self.blocked_reply
+        )
+
+
+@dataclass(slots=True)
+class Case:
+    mode: Mode
+    headers: Headers
+    id: str = field(default_factory=lambda: f"req_{os.urandom(12).hex()}")
+    at: float = field(default_factory=time.time)
+    seconds: dict[Stage, float] = field(default_factory=dict)
+
+    call: Call | None = None  # as it goes upstream: a routed one names another model
+    checks: PromptChecks | None = None
+    prompts: list[PromptFacts] = field(default_factory=list)
+    states: States | None = None
+    stream: Stream | None = None
+    # False if the store is down and we fail open, or the stream was released meanwhile.
+    tracked: bool = False
+    standing: StreamState = field(default_factory=StreamState)
+    window: Observations | None = None
+    window_total: int = 0  # how many prompts that window has seen
+
+    cause: Cause | None = None
+    failures: list[Dependency] = field(default_factory=list)
+    error: Exception | None = None  # that the caller got
+    turned_down: bool = False  # by the upstream, whose own error the caller gets
+    routed: bool = False
+    skipped_checks: bool = False
+    finished: bool = False
+    writing: bool = False  # a client that leaves now must not cost an observation or an alarm
+
+    @property
+    def action(self) -> Action | None:
+        return self.standing.escalation.action if self.standing.escalation else None
+
+    @property
+    def refuses(self) -> bool:
+        return self.cause is not None and self.mode.enforcing
+
+    def refuse(self, cause: Cause) -> None:
+        """The first cause stands."""
+        self.cause = self.cause or cause
+
+    def note(self, error: Exception) -> None:
+        """Count and log a failure, once for each dependency."""
+        if isinstance(error, UnavailableError):
+            if error.dependency not in self.failures:
+                self.failures.append(error.dependency)
+                log.warning("%s", error, extra={"request_id": self.id})
+        elif not isinstance(error, BadRequestError):
+            log.error("Unexpected error", exc_info=error, extra={"request_id": self.id})
+
+    def tolerate(self, error: UnavailableError) -> None:
+        """Note a failure, and raise it if we fail closed. A refusal already made stands."""
+        self.note(error)
+        if not (self.mode.tolerates(error) or self.cause):
+            raise error
+
+    def fail(self, error: Exception) -> None:
+        self.note(error)
+        self.error = error
+
+    def spent(self, stage: Stage, since: float) -> float:
+        """Count the time since a reading of `perf_counter`, and return a new reading."""
+        now = time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + now - since
+        return now
+
+    def decision(self) -> Decision:
+        return Decision(
+            result=self._result(),
+            cause=self.cause,
+            refuses=self.refuses,
+            failures=tuple(self.failures),
+            model=self.checks.model if self.checks else "",
+            bundle=self.checks.bundle if self.checks else "",
+            stream=self.stream,
+            escalation=self.standing.escalation,
+            states=self.states,
+            prompts=tuple([prompt.judgement() for prompt in self.prompts]),
+        )
+
+    def _result(self) -> Result:
+        if self.error:
+            return "rejected" if isinstance(self.error, BadRequestError) else "unavailable"
+        if self.turned_down:
+            return "rejected"
+        if self.cause:
+            return "refused"
+        if not self.finished:
+            return "abandoned"
+        if self.failures or self.skipped_checks:
+            return "unchecked"
+        return "routed" if self.routed else "served"

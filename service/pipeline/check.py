@@ -1,0 +1,265 @@
+"""The one path from a request to its decision: for the proxy, `/admin/screen` and offline jobs."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+from detector.states import States
+from guards.base import Verdict
+from guards.conversation import Conversation
+from guards.runner import blocking
+from service.backends.base import Headers
+from service.dialects import parse_call, with_model
+from service.dialects.base import Call, Dialect
+from service.errors import UnavailableError
+from service.models.checks import PromptChecks
+from service.offload import offload
+from service.pipeline.campaigns import CampaignTracker
+from service.pipeline.case import Case, PromptFacts
+from service.pipeline.decision import Decision
+from service.pipeline.identity import Identity, credential_of
+from service.pipeline.mode import Mode
+from service.pipeline.streams import StreamTracker
+from service.replies.relay import CheckedReply
+from service.settings import Settings
+from service.store import Store
+
+Verdicts = Sequence[Sequence[Verdict]]  # for each prompt of a call
+
+
+class Source(Protocol):
+    """Where one request's checks and hidden states come from."""
+
+    @property
+    def routes(self) -> bool:
+        """Whether it can send a call to another model."""
+
+    @property
+    def optional(self) -> bool:
+        """Whether the call could be answered without it, as failing open needs."""
+
+    def switched_off(self, model: str, credential: Callable[[], str]) -> bool: ...
+
+    def checks(self, call: Call) -> PromptChecks:
+        """Raises `BadRequestError` for a call that cannot be checked."""
+
+    async def states(self, call: Call, checks: PromptChecks) -> States | None:
+        """None if the upstream turned the call down."""
+
+    def close(self) -> None:
+        """Stop the model's work."""
+
+
+class Pipeline:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.mode = Mode.of(settings)
+        # Until `refresh` has brought the store's key, only the guards decide.
+        self.identity = Identity(os.urandom(32), settings)
+        self._keyed = False
+        self._settings = settings
+        self._store = store
+        self._streams = StreamTracker(settings.streams, store, self.identity)
+        self._campaigns = CampaignTracker(store, self._streams)
+
+    async def refresh(self) -> None:
+        """Take up what other workers have stored. Call it about once a second."""
+        # Asked each time: a store that lost its data gets the key back from us, or else has a new
+        # one from another replica, and all must name a stream alike.
+        self.identity.secret, self._keyed = await self._store.secret(), True
+        await self._campaigns.refresh()
+
+    def begin(self, headers: Headers) -> Case:
+        return Case(self.mode, headers)
+
+    async def check_body(
+        self, dialect: Dialect, raw: bytes, case: Case, source: Source
+    ) -> Decision:
+        """Parse a request off the event loop, and `check` it."""
+        started, limits, rewrite = time.perf_counter(), self._settings.limits, self.mode.enforcing
+        try:
+            call = await offload(len(raw), lambda: parse_call(dialect, raw, limits, rewrite))
+        except Exception as error:
+            return await self._fail_open(case, source, error)
+        case.spent("parse", started)
+        return await self.check(call, case, source)
+
+    async def check(self, call: Call, case: Case, source: Source) -> Decision:
+        """Raises `BadRequestError` or `UnavailableError`, unless the mode tolerates that."""
+        case.prompts = [PromptFacts(conversation) for conversation in call.conversations]
+        try:
+            await self._check(call, case, source)
+            if not case.refuses and (model := self._route(case, source)):
+                source.close()
+                case.routed = True
+                await self._check(with_model(call, model), case, source)
+        except Exception as error:
+            return await self._fail_open(case, source, error)
+        return self._finish(case, source)
+
+    def check_switches(self, model: str, case: Case, source: Source) -> None:
+        """Needs neither the store nor the model, so it holds whatever is down."""
+
+        def credential() -> str:
+            case.stream = self.identity.stream(credential_of(case.headers), None)
+            return case.stream.credential
+
+        if source.switched_off(model, credential):
+            case.refuse("switch")
+
+    async def count_blocked_reply(self, case: Case, index: int) -> None:
+        case.refuse("reply")
+        if case.tracked and case.states is not None:
+            # A list is a retry only if all of it is. Asking again in a chat is another attempt.
+            mark = self.identity.mark("".join(prompt.chain[-1].hex() for prompt in case.prompts))
+            try:
+                await self._streams.count_refusal(case, case.prompts[index], mark)
+            except UnavailableError as error:
+                case.tolerate(error)
+
+    async def settle(self, case: Case, reply: CheckedReply | None) -> None:
+        """The checks that hold nothing back, once the client has its answer."""
+        if reply:
+            await reply.settle()
+            prompt = case.prompts[reply.prompt]
+            prompt.blocked_reply = reply.blocked
+            prompt.verdicts += reply.verdicts
+            if reply.failed:
+                case.note(_no_verdict())
+            if reply.blocked is not None and not self.mode.enforcing:
+                await self.count_blocked_reply(case, reply.prompt)
+        if case.checks and case.checks.guards.reads_afterwards and case.states is not None:
+            for prompt in case.prompts:
+                prompt.verdicts += await case.checks.guards.afterwards(prompt.conversation)
+
+    async def _check(self, call: Call, case: Case, source: Source) -> None:
+        case.call = call
+        self.check_switches(call.model, case, source)
+        if case.refuses:
+            return
+        case.checks = checks = source.checks(call)
+        await self._admit(call, case)
+        if case.refuses or self._route(case, source):
+            return
+
+        reading = None
+        if checks.guards.reads_text:
+            # A task, because asyncio logs a bare `gather` that is cancelled as an error.
+            reading = asyncio.create_task(_read(checks.guards.text, case))
+        try:
+            states = await self._wait_for_states(call, case, source, reading)
+            if states is None:
+                case.turned_down = True
+                return
+            if reading:
+                started = time.perf_counter()
+                _add(case, await reading)
+                case.spent("guards", started)
+        finally:
+            if reading:
+                reading.cancel()
+
+        case.states, case.writing = states, True
+        try:
+            for index, prompt in enumerate(case.prompts):
+                own = states if len(states) == 1 else states.take(slice(index, index + 1))
+                await self._judge(case, checks, prompt, own)
+        finally:
+            case.writing = False
+        if _any_failed(case):
+            case.tolerate(_no_verdict())
+
+    async def _admit(self, call: Call, case: Case) -> None:
+        identity, case.tracked = self.identity, False
+        stream = identity.stream(credential_of(case.headers), identity.user_of(case.headers, call))
+        if not self._keyed:  # no other worker knows the stream by this name
+            return case.tolerate(UnavailableError("store", "The store has not answered yet."))
+
+        def name_conversations() -> None:
+            for prompt in case.prompts:
+                prompt.chain = identity.chain(prompt.conversation, call.unread_digests)
+
+        await offload(len(call.raw), name_conversations)
+        return await self._streams.admit(case, stream)
+
+    async def _wait_for_states(
+        self, call: Call, case: Case, source: Source, reading: Awaitable[Verdicts] | None
+    ) -> States | None:
+        assert case.checks
+        started = time.perf_counter()
+        try:
+            return await source.states(call, case.checks)
+        except Exception as error:
+            if reading and self.mode.enforcing and self._fails_open(source, error):
+                _add(case, await reading)
+            raise
+        finally:
+            case.spent("states", started)
+
+    async def _judge(
+        self, case: Case, checks: PromptChecks, prompt: PromptFacts, states: States
+    ) -> None:
+        started = time.perf_counter()
+        prompt.verdicts[:0] = await checks.guards.states(prompt.conversation, states)
+        if blocking(prompt.verdicts):
+            case.refuse("guard")
+        started = case.spent("guards", started)
+        observation = checks.detector.observe(states)[0]
+        case.spent("detector", started)
+        try:
+            if case.tracked and await self._streams.observe(case, prompt, observation):
+                await self._campaigns.observe(case, prompt, observation)
+        except UnavailableError as error:
+            case.tolerate(error)
+        try:
+            await self._campaigns.enforce(case, checks, observation)
+        except UnavailableError as error:
+            case.note(error)  # the refusal is made, and only its renewal was lost
+        self._streams.enforce(case, checks, observation)
+
+    async def _fail_open(self, case: Case, source: Source, error: Exception) -> Decision:
+        """Decide without hidden states, or raise. The guards that need none have their say."""
+        if not self._fails_open(source, error):
+            raise error
+        case.note(error)
+        case.skipped_checks = True
+        source.close()
+        if case.checks and self.mode.enforcing:  # shadow mode makes nobody wait for it
+            _add(case, await _read(case.checks.guards.second_stage, case))
+        if _any_failed(case):
+            case.note(_no_verdict())
+        if any(blocking(prompt.verdicts) for prompt in case.prompts):
+            case.refuse("guard")
+        return self._finish(case, source)
+
+    def _fails_open(self, source: Source, error: Exception) -> bool:
+        return source.optional and self.mode.tolerates(error)
+
+    def _finish(self, case: Case, source: Source) -> Decision:
+        case.finished = True
+        if case.refuses:
+            source.close()
+        return case.decision()
+
+    def _route(self, case: Case, source: Source) -> str | None:
+        """The model that the call has yet to be sent to, if its stream is routed."""
+        due = case.action == "route" and source.routes and self.mode.enforcing and not case.routed
+        return self._settings.streams.route_to if due else None
+
+
+async def _read(guards: Callable[[Conversation], Awaitable[list[Verdict]]], case: Case) -> Verdicts:
+    return await asyncio.gather(*(guards(prompt.conversation) for prompt in case.prompts))
+
+
+def _add(case: Case, verdicts: Verdicts) -> None:
+    for prompt, own in zip(case.prompts, verdicts, strict=True):
+        prompt.verdicts += own
+
+
+def _any_failed(case: Case) -> bool:
+    return any(each.outcome == "failed" for prompt in case.prompts for each in prompt.verdicts)
+
+
+def _no_verdict() -> UnavailableError:
+    return UnavailableError("guard", "A guard gave no verdict.")

@@ -1,0 +1,93 @@
+"""The served models as a `Source` for one request: with the model's reply, or without one."""
+
+from collections.abc import Callable
+
+from detector.states import States
+from service.backends.base import Reply
+from service.backends.vllm_api import states_within
+from service.dialects.base import Call
+from service.dialects.prompt import TEXT_IN_OTHER_FORMS
+from service.errors import BadRequestError, UnavailableError
+from service.models.checks import PromptChecks
+from service.models.registry import ModelRegistry
+from service.models.served import ServedModel
+from service.pipeline.case import Case
+from service.replies.relay import require_readable_reply
+from service.settings import Settings
+
+
+class Screening:
+    """Reads the states as the operator, for a gateway that fetches the reply itself."""
+
+    routes = False
+    optional = True
+    _served: ServedModel  # from `checks` on
+
+    def __init__(self, settings: Settings, models: ModelRegistry, case: Case) -> None:
+        self._settings = settings
+        self._models = models
+        self._case = case
+
+    def switched_off(self, model: str, credential: Callable[[], str]) -> bool:
+        return self._models.any_off and self._models.is_off(model, credential())
+
+    def checks(self, call: Call) -> PromptChecks:
+        self._served = self._models.require(call.model)
+        checks = self._served.checks_for(call.conversations[0].shape)
+        for what in () if self._settings.allow_unread else call.unread:
+            if not self._covers(what):
+                raise BadRequestError(
+                    f"This server's guardrail cannot read {what}, so the request is not served.",
+                    "unreadable_input",
+                )
+        require_readable_reply(call, self._models.reply_guards, self._case.mode)
+        return checks
+
+    async def states(self, call: Call, checks: PromptChecks) -> States | None:
+        served = self._served
+        served.require_match()  # only now, so that failing open serves no blocked stream
+        try:
+            states = await self._ask(call, checks)
+            if states is not None and states.width != served.bundle.manifest.width:
+                raise UnavailableError("states", "The states are not of the bundle's model.")
+        except UnavailableError:
+            served.doubt()
+            raise
+        return states
+
+    def close(self) -> None:
+        """The back end has stopped the model already."""
+
+    def _covers(self, unread: str) -> bool:
+        # What an address or a stored id stands for can change before the gateway's own request.
+        return False
+
+    async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
+        peeking = self._served.backend.peek(call, checks.layers)
+        return await states_within(self._settings.deadlines.states, peeking)
+
+
+class Forwarding(Screening):
+    """Sends the caller's own request, and holds the model's reply until the decision is made."""
+
+    routes = True
+
+    def __init__(self, settings: Settings, models: ModelRegistry, case: Case) -> None:
+        super().__init__(settings, models, case)
+        self.optional = settings.upstream is not None
+        self.reply: Reply | None = None
+
+    def close(self) -> None:
+        if self.reply:
+            self.reply.close()
+        self.reply = None
+
+    def _covers(self, unread: str) -> bool:
+        gets_past_a_guard = unread in TEXT_IN_OTHER_FORMS and self._models.guard_models.need_text
+        return self._served.backend.reads(unread) and not gets_past_a_guard
+
+    async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
+        case = self._case
+        exchange = await self._served.backend.open(call, case.headers, checks.layers, case.id)
+        self.reply = exchange.reply
+        return exchange.states

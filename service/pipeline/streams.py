@@ -1,0 +1,132 @@
+"""A caller's stream: its window of evidence, its refusals, and the escalation that they lead to."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from detector.base import Alarm, Observations
+from guards.runner import blocking
+from service.errors import UnavailableError
+from service.models.checks import PromptChecks
+from service.pipeline import policy
+from service.pipeline.case import Case, PromptFacts
+from service.pipeline.identity import Identity
+from service.settings import Streams
+from service.store.base import Action, Entry, Escalation, Stream, StreamStore
+from service.store.engine import DAY
+
+
+class StreamTracker:
+    def __init__(self, settings: Streams, store: StreamStore, identity: Identity) -> None:
+        self._settings = settings
+        self._store = store
+        self._identity = identity
+
+    async def admit(self, case: Case, stream: Stream) -> None:
+        """Refuse what can be refused before the model does any work."""
+        case.stream, started = stream, time.perf_counter()
+        try:
+            case.stream, case.standing = await self._store.standing(stream)
+        except UnavailableError as error:
+            return case.tolerate(error)
+        finally:
+            case.spent("store", started)
+        case.tracked = True
+        if case.action == "block":
+            case.refuse("escalation")
+        elif not all(case.standing.closed.isdisjoint(prompt.chain) for prompt in case.prompts):
+            case.refuse("conversation")
+        return None
+
+    async def observe(self, case: Case, prompt: PromptFacts, observation: Observations) -> bool:
+        """Add a prompt to the stream, and raise any alarm. Returns whether it took a place."""
+        (stream, checks), epoch = tracked(case), case.standing.epoch
+        conversation, mark, detector = prompt.conversation, prompt.chain[-1], checks.detector
+        blocked, previous = (
+            blocking(prompt.verdicts),
+            policy.previous_request(conversation, prompt.chain),
+        )
+        quiet = not blocked and policy.is_quiet_step(conversation, detector, observation)
+        entry = Entry(mark, observation.tobytes(), previous if quiet else None)
+
+        started = time.perf_counter()
+        window = await self._store.append(stream, epoch, checks.window, entry, detector.span)
+        started = case.spent("store", started)
+        case.standing = window.standing
+        if window.standing.epoch != epoch:  # released while this request was in flight
+            case.tracked = False
+            return False
+        # A retry is judged too: its first try may have died between the append and the alarm.
+        case.window, case.window_total = rows(window.data, observation), window.total
+        prompt.reading = detector.decide(case.window)
+        prompt.fresh |= window.added
+        case.spent("detector", started)
+
+        if prompt.reading.alarm:
+            await self._escalate(case, prompt, prompt.reading.alarm)
+        if any(verdict.guard == "conversation" for verdict in blocked):
+            await self._store.close_conversation(stream, epoch, mark)
+        if stretch := next((verdict.stretch for verdict in blocked if verdict.stretch), None):
+            # A template or a history comes with every request, and is one offence however often.
+            await self.count_refusal(case, prompt, self._identity.mark(conversation.quote(stretch)))
+        elif blocked:
+            # A refused turn stays in the chat's history, so going on with it is no new offence.
+            await self.count_refusal(case, prompt, mark, previous)
+        return window.added
+
+    def enforce(self, case: Case, checks: PromptChecks, observation: Observations) -> None:
+        # An escalation outlives the settings under which it was raised.
+        nowhere = case.action == "route" and not self._settings.route_to
+        strict = case.action == "strict" or nowhere
+        if case.action == "block" or (strict and checks.detector.harmful(observation[None])[0]):
+            case.refuse("escalation")
+
+    async def count_refusal(
+        self, case: Case, prompt: PromptFacts, mark: bytes, follows: bytes | None = None
+    ) -> None:
+        stream, checks = tracked(case)
+        entry, name = (
+            Entry(mark, np.int64(case.window_total).tobytes(), follows),
+            f"{checks.window}-refusals",
+        )
+        window = await self._store.append(stream, case.standing.epoch, name, entry, policy.REFUSALS)
+        if alarm := policy.repeated_refusals(np.frombuffer(window.data, np.int64).tolist()):
+            fits = {} if case.window is None else checks.detector.sources(case.window)
+            alarm = replace(alarm, nearest=next(iter(fits), ""), sources=fits)
+            await self._escalate(case, prompt, alarm)
+
+    async def raise_alarm(
+        self,
+        case: Case,
+        prompt: PromptFacts,
+        stream: Stream,
+        epoch: int | None,
+        alarm: Alarm,
+        action: Action,
+    ) -> Escalation | None:
+        """Returns the escalation that stands, which may be another request's."""
+        now, days, (_, checks) = time.time(), self._settings.escalation_days, tracked(case)
+        expires = now + days * DAY if days else None
+        escalation = Escalation(alarm, action, now, case.id, checks.model, checks.bundle, expires)
+        standing = await self._store.escalate(stream, epoch, escalation)
+        if standing == escalation:
+            prompt.raised.append((stream, escalation))
+        return standing
+
+    async def _escalate(self, case: Case, prompt: PromptFacts, alarm: Alarm) -> None:
+        (stream, _), standing = tracked(case), case.standing
+        action = policy.action_for(alarm, stream, self._settings)
+        if standing.escalation is None or standing.escalation.yields_to(action):
+            escalation = await self.raise_alarm(case, prompt, stream, standing.epoch, alarm, action)
+            case.standing = replace(standing, escalation=escalation)
+
+
+def tracked(case: Case) -> tuple[Stream, PromptChecks]:
+    assert case.stream
+    assert case.checks
+    return case.stream, case.checks
+
+
+def rows(data: bytes, like: Observations) -> Observations:
+    return np.frombuffer(data, like.dtype).reshape(-1, len(like))
