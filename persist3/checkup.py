@@ -19,7 +19,6 @@ from service.models.guard_models import GuardModels
 from service.models.registry import load_bundles
 from service.models.served import check_match
 from service.review.bundles import Bundles
-from service.review.controls import Controls
 from service.settings import Settings
 from service.store import open_store
 
@@ -70,15 +69,31 @@ class Checkup:
         store = open_store(settings)
         try:
             await store.secret()
-            counts = await store.counts()
+            for risk in await store.risks():
+                self._say("warning", "store", risk)
+            await self._stored_bundles(Bundles(store), bundles)
+            await store.probe()
+            counts, room = await store.counts(), await store.room()
             where = "Redis" if settings.redis else f"SQLite in {settings.data_dir}"
             self._say("ok", "store", f"{where} answers; {counts.escalated} streams are escalated.")
-            orders = await Controls(store).poll()
-            for model, bundle in bundles.items():
-                if not orders.yields_to(model, bundle.id, given=bool(settings.bundle)):
-                    bundles[model] = await Bundles(store).load(orders.history[model][-1])
+            if room and room.free < room.used / 4:
+                free = f"Only {room.free / 1e6:.0f} MB are free"
+                self._say("warning", "store", f"{free}. Once it is full, callers get a 503.")
         finally:
             await store.close()
+
+    async def _stored_bundles(self, stored: Bundles, bundles: dict[str, Bundle]) -> None:
+        """Replace each file with the bundle that `serve` would use."""
+        for model, bundle in bundles.items():
+            if waiting := await stored.waiting(model):
+                self._say(
+                    "warning",
+                    "bundle",
+                    f"The new bundle {waiting} has not been taught the enrolled prompts yet. A "
+                    "running server does that, or `persist3 enrol --activate`.",
+                )
+            if not await stored.would_replace(bundle, given=bool(self._settings.bundle)):
+                bundles[model] = await stored.active(model) or bundle
 
     async def _upstream(self, bundles: dict[str, Bundle]) -> None:
         url = self._settings.upstream

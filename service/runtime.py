@@ -13,6 +13,7 @@ from service.models.registry import ModelRegistry
 from service.pipeline.check import Pipeline
 from service.pipeline.record import Record
 from service.review.bundles import Bundles
+from service.review.carry_over import CarryOver
 from service.review.controls import Controls
 from service.review.recorder import Recorder
 from service.settings import Settings
@@ -28,13 +29,15 @@ class Runtime:
     def __init__(self, settings: Settings, telemetry: Telemetry) -> None:
         self.settings = settings
         self.telemetry = telemetry
-        self.store = open_store(settings)
+        self.store = open_store(settings, telemetry.count_loss)
         self.controls = Controls(self.store)
         self.models = ModelRegistry(settings, self.controls, Bundles(self.store))
         self.pipeline = Pipeline(settings, self.store)
         self.budget = Budget(settings)
         self.upstream = Upstream(settings.upstream, settings) if settings.upstream else None
         self._recorder = Recorder(settings, self.store)
+        self._carry_over = CarryOver(settings, self.store)
+        self._risks_logged = False
         self._problems: dict[str, str] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -43,6 +46,7 @@ class Runtime:
         chores: dict[str, Callable[[], Awaitable[None]]] = {
             "guards": self.models.start_guards,
             "store": self._follow_store,
+            "store writes": self._probe_store,
             "model": self._check_models,
             "bundle": self._follow_activations,
         }
@@ -68,7 +72,13 @@ class Runtime:
 
     def problems(self) -> list[str]:
         """Why this worker is not ready. Empty if it is."""
+        if not (self._problems or self.models.settled):
+            return ["bundle: The active bundle is being loaded."]
         return [f"{name}: {problem}" for name, problem in self._problems.items()]
+
+    @property
+    def store_writes(self) -> bool:
+        return "store writes" not in self._problems
 
     @property
     def bundles(self) -> dict[str, Bundle]:
@@ -84,13 +94,22 @@ class Runtime:
 
     async def _follow_store(self) -> None:
         await self.controls.poll()
+        await self.store.recover()
         await self.pipeline.refresh()
+
+    async def _probe_store(self) -> None:
+        await self.store.probe()
+        if not self._risks_logged:
+            for risk in await self.store.risks():
+                log.warning("%s", risk)
+            self._risks_logged = True
 
     async def _follow_activations(self, retry: bool = False) -> None:
         if "store" not in self._problems:
             await self.models.follow_activations(
                 lambda: self.telemetry.count_failure("bundle"), retry
             )
+            await self._carry_over.advance(self.models.waiting)
 
     async def _check_models(self) -> None:
         await self.models.check_models()

@@ -9,6 +9,8 @@ tests:
       - {series: 'up{job="persist3"}', values: 1x90}
       - {series: persist3_ready, values: 1x90}
       - {series: persist3_store_up, values: 1x90}
+      - {series: persist3_store_losses_total, values: 0x90}
+      - {series: 'persist3_bundle_waiting{model="m"}', values: 0x90}
       - {series: 'persist3_decisions_total{decision="served", mode="enforce"}', values: 0+1000x90}
       - {series: 'persist3_decisions_total{decision="unchecked", mode="shadow"}', values: 0+1x90}
       - {series: 'persist3_dependency_failures_total{dependency="upstream"}', values: 0+1x90}
@@ -48,7 +50,7 @@ tests:
         alertname: Persist3StoreDown
         exp_alerts:
           - exp_labels: {severity: critical, instance: "2"}
-            exp_annotations: {summary: A replica cannot reach its store.}
+            exp_annotations: {summary: A replica cannot reach its store or cannot write to it.}
 
   - name: no replica at all
     interval: 1m
@@ -169,3 +171,22 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Guards refuse over three times the share of honest prompts seen in calibration.
+
+  - name: Redis loses data, and a new bundle stays untaught
+    interval: 1m
+    input_series:
+      - {series: persist3_store_losses_total, values: 0 0 3x40}
+      - {series: 'persist3_bundle_waiting{model="m"}', values: 1x40}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: Persist3StoreLostData
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Redis has lost data, and the proxy could put back only some of it.
+      - eval_time: 31m
+        alertname: Persist3BundleWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations:
+              summary: The new bundle for m has not been taught the enrolled prompts.

@@ -21,7 +21,13 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: A replica cannot reach its store.
+          summary: A replica cannot reach its store or cannot write to it.
+
+      - alert: Persist3StoreLostData
+        expr: sum(increase(persist3_store_losses_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Redis has lost data, and the proxy could put back only some of it.
 
       - alert: Persist3DependencyFailing
         expr: |
@@ -60,6 +66,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The active bundle is damaged, or does not match the model.
+
+      - alert: Persist3BundleWaiting
+        expr: max by (model) (persist3_bundle_waiting) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The new bundle for {{ $labels.model }} has not been taught the enrolled prompts."
 
   - name: persist3-detection
     rules:

@@ -44,7 +44,7 @@ def enrol(
 
     settings = load_settings(config, model=model, upstream=upstream, data_dir=data_dir, redis=redis)
     stored = activate or out is None
-    active = deployment.active_bundle(settings)
+    active = deployment.bundle_to_teach(settings)
     if stored and active is None:
         raise SetupError(
             "No server has run here with that model. Give its --data-dir, --redis or --config, or "

@@ -9,14 +9,13 @@ from persist3.data.prompt_sets import prompts_only, read_prompt_sets
 from persist3.fitting.lessons import distinct
 from service.errors import SetupError
 from service.models.bundle import Bundle
-from service.review.bundles import Bundles
+from service.review.bundles import ENROL, Bundles
 from service.review.examples import Example, Examples
 from service.review.sample import LiveSample, Sampled
 from service.settings import Settings
 from service.store import FILE_NAME, Store, open_store
 
 T = TypeVar("T")
-_ACTOR = "enrol"
 _DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
 
 
@@ -41,6 +40,17 @@ def active_bundle(settings: Settings) -> Bundle | None:
     return _use(settings, lambda store: Bundles(store).active(settings.model))
 
 
+def bundle_to_teach(settings: Settings) -> Bundle | None:
+    """A new start-up bundle that waits to be taught, or else the active one."""
+
+    async def load(store: Store) -> Bundle | None:
+        bundles = Bundles(store)
+        key = await bundles.to_teach(settings.model)
+        return await bundles.load(key) if key else None
+
+    return _use(settings, load) if _exists(settings) else None
+
+
 def publish(
     settings: Settings, bundle: Bundle, added: list[Example], replacing: Bundle | None
 ) -> None:
@@ -49,15 +59,15 @@ def publish(
     async def send(store: Store) -> None:
         bundles = Bundles(store)
         await Examples(store).add(added)
-        await bundles.add(bundle, _ACTOR)
+        await bundles.add(bundle, ENROL)
         if replacing is None:
             return
-        if (await bundles.history(bundle.manifest.model))[-1:] != [replacing.id]:
+        if await bundles.to_teach(bundle.manifest.model) != replacing.id:
             raise SetupError(
                 f"Another bundle became active meanwhile, so {bundle.id} is stored but not "
                 "activated. Run the enrolment again."
             )
-        await bundles.activate(bundle.id, _ACTOR)
+        await bundles.activate(bundle.id, ENROL)
 
     _use(settings, send)
 

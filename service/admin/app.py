@@ -67,7 +67,8 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
             ]
             count = (await runtime.store.counts()).escalated
         ready, bundles = not runtime.problems(), list(runtime.bundles.values())
-        status = Status(ready, runtime.settings.shadow, bundles, count, escalated)
+        writes, waiting = runtime.store_writes, runtime.controls.waiting
+        status = Status(ready, runtime.settings.shadow, bundles, count, escalated, writes, waiting)
         return Response(runtime.telemetry.scrape(status, operator), media_type=CONTENT_TYPE)
 
     app.include_router(api.router, prefix="/admin")

@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from service.admin.access import Access
-from service.admin.enrolment import Enrolment
 from service.errors import BadRequestError
 from service.review.bundles import Bundles
 from service.review.controls import Scope
+from service.review.enrolment import Enrolment
 from service.review.operations import Operations
 from service.runtime import Runtime
 from service.store.base import CAMPAIGN

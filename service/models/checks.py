@@ -13,6 +13,7 @@ from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.models.guard_models import GuardModels
 from service.settings import Settings
+from service.store.base import window_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,8 @@ def open_checks(
                 f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
                 "Make a new one with `persist3 calibrate`."
             ) from error
-        window = _digest(f"{shape} {settings.monitor}", part)
+        purpose = f"{shape} {settings.monitor}"
+        window = window_name(f"{bundle.manifest.model} {purpose}", _digest(purpose, part))
         checks[shape] = PromptChecks(
             bundle.manifest.model, bundle.id, window, detector, guards, layers
         )

@@ -36,13 +36,24 @@ class ModelRegistry:
             for model, bundle in self._files.items()
         }
         self._guards_work = False
-        self._adopted: set[str] = set()  # models whose start-up bundle is in the store
+        self._followed: set[str] = set()  # models whose active bundle has been looked up and tried
         self._unusable: dict[str, float] = {}  # activated bundles that failed here, and when
         self._swapping = asyncio.Lock()
 
     @property
     def any_embedded(self) -> bool:
         return any(backend.embedded for backend in self._backends.values())
+
+    @property
+    def settled(self) -> bool:
+        """Until then, a model may have its start-up bundle in place of the active one."""
+        return self._followed == set(self._files)
+
+    @property
+    def waiting(self) -> list[str]:
+        """The models that are up, and whose new start-up bundle has yet to be taught."""
+        up = (model for model, served in self.served.items() if served.matches)
+        return [model for model in up if model in self._controls.waiting]
 
     @property
     def any_off(self) -> bool:
@@ -99,19 +110,9 @@ class ModelRegistry:
         """Serve each model with its active bundle. With `retry`, even one that has just failed."""
         async with self._swapping:
             for model, served in self.served.items():
-                if not served.matches:
-                    continue
-                wanted = await self._active(model, served.bundle)
-                failed_lately = time.time() - self._unusable.get(wanted, 0) < RETRY_SECONDS
-                if wanted == served.bundle.id or (failed_lately and not retry):
-                    continue
-                try:
-                    self.served[model] = await self.try_bundle(await self._versions.load(wanted))
-                    log.info("Now serving %s with the bundle %s.", model, wanted)
-                except SetupError as error:
-                    self._unusable[wanted] = time.time()
-                    on_failure()
-                    log.error("Keeping the bundle %s. %s", served.bundle.id, error)
+                if served.matches:
+                    await self._follow(model, served.bundle, on_failure, retry)
+                    self._followed.add(model)
 
     async def close(self) -> None:
         for backend in self._backends.values():
@@ -124,14 +125,24 @@ class ModelRegistry:
         (only,) = self.served.values()
         return only if not name or only.backend.embedded else None
 
-    async def _active(self, model: str, serving: Bundle) -> str:
-        if model not in self._adopted:
-            await self._versions.adopt(serving, given=bool(self._settings.bundle))
-            await self._controls.poll()
-            self._adopted.add(model)
-        elif model not in self._controls.active:
-            await self._versions.restore(self._files[model], serving)
-        return self._controls.active.get(model, serving.id)
+    async def _follow(
+        self, model: str, serving: Bundle, on_failure: Callable[[], None], retry: bool
+    ) -> None:
+        await self._versions.keep(self._files[model], serving, given=bool(self._settings.bundle))
+        if not self._followed:
+            await self._versions.name_served(list(self._files))
+        await self._controls.poll()
+        wanted = self._controls.active.get(model, serving.id)
+        failed_lately = time.time() - self._unusable.get(wanted, 0) < RETRY_SECONDS
+        if wanted == serving.id or (failed_lately and not retry):
+            return
+        try:
+            self.served[model] = await self.try_bundle(await self._versions.load(wanted))
+            log.info("Now serving %s with the bundle %s.", model, wanted)
+        except SetupError as error:
+            self._unusable[wanted] = time.time()
+            on_failure()
+            log.error("Keeping the bundle %s. %s", serving.id, error)
 
     async def _load(self) -> None:
         await self.guard_models.load()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from service.review.audit import Audit
 from service.review.collection import Collection, Stored
@@ -22,21 +22,35 @@ class Switch(BaseModel):
 
 class Orders(Stored):
     history: dict[str, list[str]]  # each model's bundles; the last is active
-    files: dict[str, str]  # the bundle that each model was last started with
+    files: dict[str, str]  # the bundle that each model was first started with
     switches: list[Switch]
+    later_files: dict[str, list[str]] = Field(default_factory=dict)  # and those since
+    waiting: dict[str, str] = Field(default_factory=dict)  # a new one, until it has been taught
+    served: list[str] = Field(default_factory=list)  # the models of the server that started last
+    since: float = 0  # when the record was made. A store that lost it gets a younger one.
 
-    def yields_to(self, model: str, bundle_id: str, given: bool) -> bool:
-        """Whether a start with this bundle makes it the active one.
-
-        A restart with the same file leaves a later activation standing, and another file replaces
-        it. But the shipped bundle, which changes with an upgrade, replaces only an earlier file.
-        """
-        before, history = self.files.get(model), self.history.get(model)
-        return not history or (before != bundle_id and (given or history[-1] == before))
+    def started_with(self, model: str, bundle_id: str) -> bool:
+        return bundle_id in (self.files.get(model), *self.later_files.get(model, ()))
 
 
 def _no_orders() -> Orders:
-    return Orders(id="orders", at=0, history={}, files={}, switches=[])
+    return Orders(id="orders", at=0, history={}, files={}, switches=[], since=time.time())
+
+
+def _restored(known: Orders, found: Orders | None) -> Orders | None:
+    """What the store should hold, if it has lost what is `known`."""
+    if found is None or (found.since == known.since and found.at < known.at):
+        return known
+    if found.since <= known.since:
+        return None
+    # Another process wrote to the empty store first.
+    switches = {(each.scope, each.name): each for each in (*known.switches, *found.switches)}
+    merged = {
+        "at": max(known.at, found.at),
+        "history": found.history | known.history,
+        "switches": list(switches.values()),
+    }
+    return known.model_copy(update=merged)
 
 
 class Controls:
@@ -44,12 +58,24 @@ class Controls:
         self._orders = Collection(store, "controls", Orders)
         self._audit = Audit(store)
         self._off: set[tuple[Scope, str]] = set()
-        self.active: dict[str, str]
+        self._report_loss = store.report_loss
+        self._known: Orders | None = None
+        self.active: dict[str, str] = {}
+        self.waiting: dict[str, str] = {}
+
+    async def read(self) -> Orders:
+        return await self._orders.get("orders") or _no_orders()
 
     async def poll(self) -> Orders:
-        """Bring `active` and `is_off` up to date."""
-        orders = await self._orders.get("orders") or _no_orders()
+        """Bring `active` and `is_off` up to date, and put back what the store has lost."""
+        known, found = self._known, await self._orders.get("orders")
+        if known and _restored(known, found):
+            if await self._orders.update("orders", lambda now: _restored(known, now)):
+                self._report_loss("the off switches and the choice of bundles")
+            return await self.poll()
+        self._known, orders = found, found or _no_orders()
         self.active = {model: history[-1] for model, history in orders.history.items()}
+        self.waiting = orders.waiting
         self._off = {(switch.scope, switch.name) for switch in orders.switches}
         return orders
 
@@ -64,7 +90,7 @@ class Controls:
         def apply(found: Orders | None) -> Orders:
             orders = found or _no_orders()
             change(orders)
-            orders.at = time.time()
+            orders.at = max(time.time(), orders.at + 1e-3)  # rises, whoever's clock is behind
             return orders
 
         await self._orders.update("orders", apply)

@@ -117,7 +117,7 @@ class Operations:
         await self.traffic.alarms.delete(alarms)
         await self.traffic.refused.delete([stream_id])
         await self.store.erase_user(stream_id)
-        await self.store.sweep()
+        self.store.scrub()
         return len({*items, *examples})
 
     async def erase_older(self, days: float, enrolled: bool, actor: str) -> int:
@@ -128,7 +128,7 @@ class Operations:
         await self.sample.trim(below=before)
         if enrolled:
             erased += await self.examples.trim(below=before)
-        await self.store.sweep()
+        self.store.scrub()
         return erased
 
     async def erase_example(self, example_id: str, actor: str) -> None:
@@ -138,7 +138,7 @@ class Operations:
         await self.audit.write(actor, "erase enrolled prompt", example.stream, example_id)
         await self.examples.delete([example_id])
         await self.items.delete([example_id])
-        await self.store.sweep()
+        self.store.scrub()
 
     async def reset_shadow(self, actor: str) -> None:
         """Start the report afresh, as after a new calibration."""

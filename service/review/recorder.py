@@ -13,6 +13,7 @@ from typing import TypeVar
 from service.errors import UnavailableError
 from service.pipeline.record import Record
 from service.review.audit import Audit
+from service.review.bundles import Bundles
 from service.review.collection import DamagedRecordError, id_under
 from service.review.findings import Finding, findings, lookup
 from service.review.grouping import sketch
@@ -115,6 +116,7 @@ class Recorder:
         await self._sample.trim(below=before)
         await self._traffic.expire(before, settings.max_requests)
         await Audit(self._store).trim(below=now - settings.audit_days * DAY)
+        await Bundles(self._store).prune()
         await self._store.sweep()
         self._sampled_enough.clear()
         self._unfamiliar.clear()

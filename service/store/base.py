@@ -1,5 +1,6 @@
 """Stream state, as the decision needs it. A store appends atomically and holds no mathematics."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -25,6 +26,16 @@ class Stream:
 def shared_window(scope: str) -> Stream:
     name = EVERYONE if scope == EVERYONE else _OF_KEY + scope
     return Stream(name, name, False)
+
+
+def window_name(purpose: str, version: str) -> str:
+    """A stream's first entry under a new version drops its windows of the same purpose's others."""
+    return f"{version}@{hashlib.sha256(purpose.encode()).hexdigest()[:8]}"
+
+
+def supersedes(window: str, other: str) -> bool:
+    (version, _, rest), (other_version, _, other_rest) = window.partition("@"), other.partition("@")
+    return bool(rest) and version != other_version and rest[:8] == other_rest[:8]
 
 
 def is_shared_window(stream_id: str) -> bool:

@@ -66,6 +66,9 @@ class Database(Protocol):
     async def risks(self) -> list[str]:
         """Each setting of the database's own that can lose data, with its remedy."""
 
+    def scrub(self) -> None:
+        """Soon, and in the background, clear erased text from the log of past writes."""
+
     async def close(self) -> None: ...
 
 

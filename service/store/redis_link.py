@@ -69,9 +69,9 @@ class RedisLink:
         write = "EVAL", script.source, len(keys), *keys, *values
         return await self._bounded(self._replicate, write, keys[0])
 
-    async def info(self) -> list[dict[str, Any]]:
-        """Of each primary. Empty if this user may not ask."""
-        return list(await self._bounded(self._info))
+    async def on_each_server(self, command: str) -> list[Any]:
+        """Each primary's answer. None of them, if this user may not give the command."""
+        return list(await self._bounded(self._ask_each, command))
 
     async def key_on_each_server(self, prefix: str) -> list[str]:
         if not isinstance(self._client, RedisCluster):
@@ -127,13 +127,13 @@ class RedisLink:
         if pool := getattr(self._client, "connection_pool", None):  # a cluster finds its own way
             await pool.disconnect(inuse_connections=False)
 
-    async def _info(self) -> Any:
+    async def _ask_each(self, command: str) -> Any:
         try:
             if not isinstance(self._client, RedisCluster):
-                return [await self._client.info()]
+                return [await self._client.execute_command(command)]
             await self._client.initialize()
             nodes = self._client.get_primaries()
-            return [await self._client.execute_command("INFO", target_nodes=n) for n in nodes]
+            return [await self._client.execute_command(command, target_nodes=n) for n in nodes]
         except exceptions.ResponseError:  # forbidden, or renamed
             return []
 

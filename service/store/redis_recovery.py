@@ -27,6 +27,12 @@ class _Known(NamedTuple):
     escalation: bytes
     ticket: bytes
 
+    def is_lost(self, epoch: int, stands: bytes | None) -> bool:
+        if epoch > self.epoch or stands == self.escalation:
+            return False
+        action = unpack_escalation(self.escalation).action
+        return not stands or unpack_escalation(stands).yields_to(action)
+
 
 class RecoveringStreams(RedisStreams):
     def __init__(
@@ -94,14 +100,14 @@ class RecoveringStreams(RedisStreams):
             fields = "who", "epoch", "escalation", "ticket"
             rows = await self._link.each([("HMGET", self._stream + id_, *fields) for id_ in ids])
             for id_, known, (who, epoch, escalation, ticket) in zip(ids, before, rows, strict=True):
-                if escalation:
-                    # Without the end user's id, which may be erased meanwhile.
-                    stream = replace(Stream(id_, *orjson.loads(who)), user=None)
-                    self._known[id_] = _Known(stream, int(epoch), escalation, ticket)
-                elif known and int(epoch or 0) <= known.epoch:
+                if known and known.is_lost(int(epoch or 0), escalation):
                     lost = unpack_escalation(known.escalation)
                     await self._escalate(known.stream, known.epoch, lost, known.ticket)
                     restored += 1
+                elif escalation:
+                    # Without the end user's id, which may be erased meanwhile.
+                    stream = replace(Stream(id_, *orjson.loads(who)), user=None)
+                    self._known[id_] = _Known(stream, int(epoch), escalation, ticket)
                 elif known and self._known.get(id_) is known:
                     del self._known[id_]
         if restored:

@@ -25,10 +25,18 @@ local function find(marks, mark)
     end
 end
 
-local function drop_windows(before)
+local function supersedes(window, other)
+    local version, purpose = window:match('^(.-)@(%x+)')
+    local other_version, other_purpose = other:match('^(.-)@(%x+)')
+    return purpose and purpose == other_purpose and version ~= other_version
+end
+
+-- Those last used by the time `before`, and those that the window `new` supersedes.
+local function drop_windows(before, new)
     for _, field in ipairs(redis.call('HKEYS', key)) do
-        if field:sub(1, 2) == 't:' and tonumber(redis.call('HGET', key, field)) <= before then
-            local name = field:sub(3)
+        local name = field:match('^t:(.*)')
+        local old = name and tonumber(redis.call('HGET', key, field)) <= before
+        if old or (name and new and supersedes(new, name)) then
             redis.call('HDEL', key, field, 'm:' .. name, 'd:' .. name, 'n:' .. name)
         end
     end
@@ -53,7 +61,7 @@ local marks, data, total, added, due = '', '', 0, 0, 0
 if window[4] and now - window[4] < idle then
     marks, data, total = window[1], window[2], tonumber(window[3])
 else
-    drop_windows(now - idle)
+    drop_windows(now - idle, name)
 end
 local old = epoch == ARGV[4] and ARGV[11] == '1' and find(marks, mark)
 if old then

@@ -13,6 +13,7 @@ from service.store.base import (
     StreamState,
     Window,
     is_shared_window,
+    supersedes,
 )
 from service.store.engine import (
     BATCH,
@@ -77,8 +78,8 @@ class SqliteStreams:
                 at, size = marks.index(entry.mark), len(entry.data)
                 del marks[at]
                 data = data[: at * size] + data[(at + 1) * size :]
-            if not found:  # such as after a change of bundle, which leaves a window behind
-                db.execute(f"DELETE FROM windows {_ONE} AND seen <= ?", (*key, now - self._idle))
+            if not found:
+                self._drop_old_windows(db, stream.id, window, now)
             added = entry.follows not in marks
             if entry.follows and not added:
                 marks[marks.index(entry.follows)] = entry.mark
@@ -243,6 +244,12 @@ class SqliteStreams:
             (self._space, *who, not is_shared_window(stream.id), now, now),
         )
         return StreamState()
+
+    def _drop_old_windows(self, db: Connection, stream_id: str, new: str, now: float) -> None:
+        key = self._space, stream_id
+        for name, seen in db.execute(f"SELECT name, seen FROM windows {_ONE}", key).fetchall():
+            if seen <= now - self._idle or supersedes(new, name):
+                db.execute(f"DELETE FROM windows {_ONE} AND name = ?", (*key, name))
 
     def _count(self, db: Connection, credential: str) -> int:
         row = db.execute(

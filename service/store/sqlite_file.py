@@ -118,6 +118,9 @@ class SqliteFile:
         if self._path:
             self._threads["operator"].submit(self._checkpoint)
 
+    def scrub(self) -> None:
+        self.checkpoint()
+
     async def close(self) -> None:
         for thread in self._threads.values():
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)

@@ -49,6 +49,7 @@ class Store:
         self.probe = database.probe
         self.room = database.room
         self.risks = database.risks
+        self.scrub = database.scrub
         self.close = database.close
         self.append = streams.append
         self.close_conversation = streams.close_conversation

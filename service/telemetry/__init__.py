@@ -42,6 +42,9 @@ class Telemetry:
         """For one that no request met."""
         self._metrics.count_failure(dependency)
 
+    def count_loss(self) -> None:
+        self._metrics.count_loss()
+
     def scrape(self, status: Status, evidence: bool = False) -> bytes:
         """The body of `/metrics`, for all workers together.
 

@@ -22,6 +22,7 @@ COUNTERS = {
     "escalations": (("action",), "Streams escalated, by the action taken."),
     "guard_verdicts": (("guard", "outcome"), "What each guard said."),
     "dependency_failures": (("dependency",), "Requests and bundle loads that met a failure."),
+    "store_losses": ((), "Times that a worker found data missing from the store, and put it back."),
     "prompts": (("model",), "Prompts that took a place in a window: no retries or tool steps."),
     "suspect_prompts": (("model",), "Of those, prompts that count as evidence towards an alarm."),
     "unfamiliar_prompts": (("model",), "Of those, prompts in a harmless window of no known kind."),
@@ -74,6 +75,7 @@ class Metrics:
         for name, values in _RARE.items():
             for value in values:
                 self._add((name, value), 0)
+        self._add(("store_losses",), 0)
         for decision in get_args(Result):
             for mode in ("enforce", "shadow"):
                 self._add(("decisions", decision, mode), 0)
@@ -105,6 +107,9 @@ class Metrics:
 
     def count_failure(self, dependency: Dependency) -> None:
         self._add(("dependency_failures", dependency))
+
+    def count_loss(self) -> None:
+        self._add(("store_losses",))
 
     def close(self) -> None:
         self._lock.close()

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ class Status:
     # From the store, so the same on every replica. The count is None if it did not answer.
     escalated_count: int | None = None
     escalated: Sequence[tuple[str, Escalation]] = ()  # by stream id, newest first
+    store_writes: bool = True
+    waiting: Collection[str] = ()  # models whose new bundle has yet to be taught
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ def _status(status: Status) -> Iterator[Metric]:
     count = status.escalated_count
     yield _gauge("ready", "1 if /readyz passes.", (), [[status.ready]])
     yield _gauge("shadow", "1 if refusals are only recorded.", (), [[status.shadow]])
-    yield _gauge("store_up", "1 if the store answered this scrape.", (), [[count is not None]])
+    up = count is not None and status.store_writes
+    yield _gauge("store_up", "1 if the store answered this scrape, and takes writes.", (), [[up]])
     yield _gauge(
         "escalated_streams", "Streams now escalated.", (), [] if count is None else [[count]]
     )
@@ -144,6 +147,12 @@ def _status(status: Status) -> Iterator[Metric]:
         "The active bundle of each model.",
         ("model", "bundle", "backend"),
         ((b.manifest.model, b.id, b.manifest.backend, 1) for b in status.bundles),
+    )
+    yield _gauge(
+        "bundle_waiting",
+        "1 while a model's new start-up bundle has yet to be taught the enrolled prompts.",
+        ("model",),
+        ((b.manifest.model, b.manifest.model in status.waiting) for b in status.bundles),
     )
     yield _gauge(
         "calibrated",

@@ -12,9 +12,9 @@ from persist3.data import standins
 from persist3.data.prompt_sets import read_prompt_sets
 from service.admin.access import Access
 from service.admin.api import router
-from service.admin.enrolment import environment
 from service.errors import SetupError
 from service.models.bundle import Bundle
+from service.review.enrolment import environment
 from service.review.operator_token import operator_token
 from service.settings import load_settings
 from service.store import open_store

@@ -253,9 +253,9 @@ def test_doctor_checks_the_bundle_that_a_restart_would_serve(
             await Bundles(store).roll_back(first.id, "test")
         await store.close()
 
-    for roll_back, file in ((False, invented_bundle), (True, tmp_path / "second.bundle")):
-        asyncio.run(restart_and(roll_back))
-        assert f"The bundle {first.id}" in command("doctor", "--bundle", file).out
+    for served, file in ((second, invented_bundle), (first, tmp_path / "second.bundle")):
+        asyncio.run(restart_and(roll_back=served is first))
+        assert f"The bundle {served.id}" in command("doctor", "--bundle", file).out
 
 
 def test_lessons_carry_over_to_a_new_model_and_enough_become_a_source(

@@ -6,6 +6,7 @@ import hmac
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import orjson
@@ -31,6 +32,8 @@ from service.settings import Settings
 from service.store import FILE_NAME, memory_store, open_store
 from service.store.base import Stream
 from service.store.engine import DAY, Row
+from tests.support.programs import eventually
+from tests.support.redis import RedisServer
 from tests.support.stores import ALICE, BOB, escalation
 
 BLOCKED, PASSED = Verdict("probe", "blocked", 0.9), Verdict("probe", "passed", 0.1)
@@ -238,6 +241,21 @@ async def test_an_erased_id_leaves_the_sqlite_file(tmp_path):
     await operations.audit.count()  # queues behind the checkpoint
     assert not any(b"alice" in path.read_bytes() for path in tmp_path.glob(f"{FILE_NAME}*"))
     await store.close()
+
+
+async def test_erased_text_leaves_the_append_only_file(tmp_path):
+    def on_disk():
+        with suppress(FileNotFoundError):  # a rewrite replaces the files
+            return {b"zebra" in path.read_bytes() for path in tmp_path.glob("appendonlydir/*")}
+
+    with RedisServer(tmp_path) as server:
+        store = open_store(Settings(redis=server.url, deadlines={"store": 20}))
+        operations = await recorded(store, blocked("zebra"))
+        assert True in on_disk()
+        await operations.erase_stream(ALICE.id, "me")
+        await store.probe()
+        eventually(lambda: on_disk() == {False})
+        await store.close()
 
 
 async def test_the_live_sample_is_capped_and_leaves_out_what_was_flagged(store):

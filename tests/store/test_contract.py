@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from service.errors import UnavailableError
 from service.settings import Settings
 from service.store import memory_store, open_store
-from service.store.base import Stream, StreamState
+from service.store.base import Stream, StreamState, window_name
 from service.store.engine import DAY, MOST_CLOSED, Row
 from tests.support.redis import cluster, sentinel_group
 from tests.support.stores import ALICE, BOB, entry, escalation, mark, numbers
@@ -132,6 +132,16 @@ async def test_block_replaces_strict_once_and_nothing_else_replaces_anything(rep
 
     logged = await stores[0].escalate(BOB, 0, replace(escalation(), action="log"))
     assert await stores[0].escalate(BOB, 0, escalation()) == logged
+
+
+async def test_a_new_version_of_a_window_drops_the_old_one_and_no_other(store):
+    old, new, other = window_name("m", "1"), window_name("m", "2"), window_name("n", "1")
+    for name in (old, f"{old}-refusals", other, "plain", new, f"{new}-refusals"):
+        await store.append(ALICE, 0, name, entry(1), 3)
+    for name in (other, "plain", new, f"{new}-refusals"):
+        assert numbers(await store.append(ALICE, 0, name, entry(2), 3)) == [1, 2]
+    for name in (old, f"{old}-refusals"):
+        assert numbers(await store.append(ALICE, 0, name, entry(2), 3)) == [2]
 
 
 async def test_a_mark_that_straddles_two_others_is_no_retry(store):
