@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from sqlite3 import Connection
 from typing import Any
 
@@ -34,6 +35,7 @@ from service.store.engine import (
 )
 from service.store.sqlite_file import Mode, SqliteFile
 
+_DELETED_AT_ONCE = 25  # each is overwritten in the log first, which must fit in the reserve
 _ONE = "WHERE space = ? AND id = ?"
 _INFO = (
     "SELECT id, credential, personal, user, epoch, escalation, closed, prompts, first, seen "
@@ -285,10 +287,13 @@ class SqliteRecords:
 
     async def delete(self, collection: str, keys: Sequence[str]) -> None:
         query = "DELETE FROM records WHERE collection = ? AND key = ?"
-        await self._file.for_operator(
-            lambda db: db.executemany(query, [(collection, key) for key in keys]).rowcount,
-            "freeing",
-        )
+
+        def job(some: Sequence[str], db: Connection) -> None:
+            db.executemany(query, [(collection, key) for key in some])
+
+        for start in range(0, len(keys), _DELETED_AT_ONCE):
+            some = keys[start : start + _DELETED_AT_ONCE]
+            await self._file.for_operator(partial(job, some), "freeing")
 
     async def page(self, collection: str, offset: int, limit: int) -> list[bytes]:
         return await self._column(

@@ -76,6 +76,20 @@ def test_the_proxy_accepts_what_the_chart_gives_it(tmp_path, monkeypatch):
     assert pod["enableServiceLinks"] is False
 
 
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [
+        ({}, "6Gi"),
+        ({"bundle": {"volume": {"emptyDir": {"medium": "Memory"}}}}, "2Gi"),
+        ({"resources": {"limits": {"memory": "3Gi"}}}, "3Gi"),
+    ],
+)
+def test_the_embedded_model_gets_room_to_be_taught(values, limit):
+    (container,) = render(**values)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"memory": limit}
+    assert container["resources"]["requests"]
+
+
 def test_every_command_in_the_pod_finds_the_settings_file():
     items = render()
     (container,) = items["Deployment"]["spec"]["template"]["spec"]["containers"]

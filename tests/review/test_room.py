@@ -21,13 +21,13 @@ from tests.support.redis import RedisServer
 from tests.support.stores import ALICE, BOB, entry, escalation
 
 
-async def flood_then_fill(settings, fill):
-    """On a store with about 12 MB of room. `fill` takes all that is left."""
+async def flood_then_fill(settings, fill, turns):
+    """On a store with room for less than the flood. `fill` takes all that is left."""
     store = open_store(settings)
     recorder, operations = Recorder(settings, store), Operations(settings, store)
     await store.probe()
     recorder.observe(theirs := blocked("another key's", stream=BOB))
-    for turn in range(8):  # 24 MB
+    for turn in range(turns):  # of 3 MB each
         for number in range(100):
             stream = Stream(f"s{turn}-{number % 5}", "f100d", True)
             recorder.observe(blocked(os.urandom(15_000).hex(), stream=stream))
@@ -57,7 +57,7 @@ async def test_on_redis(tmp_path):
         server.client.config_set("maxmemory", server.client.info()["used_memory"] - 2**20)
 
     with RedisServer(tmp_path, "maxmemory 13mb") as server:
-        await flood_then_fill(Settings(redis=server.url, deadlines={"store": 20}), fill)
+        await flood_then_fill(Settings(redis=server.url, deadlines={"store": 20}), fill, 8)
 
 
 async def on_a_small_disk(folder):
@@ -68,12 +68,12 @@ async def on_a_small_disk(folder):
             while True:
                 file.write(bytes(4096))
 
-    await flood_then_fill(Settings(data_dir=folder, deadlines={"store": 20}), fill)
+    await flood_then_fill(Settings(data_dir=folder, deadlines={"store": 20}), fill, 16)
 
 
 def test_on_sqlite(tmp_path):
     def with_a_small_disk(*command):
-        mount = f'mount -t tmpfs -o size=20m small {tmp_path} && exec "$@"'
+        mount = f'mount -t tmpfs -o size=44m small {tmp_path} && exec "$@"'
         command = ["sh", "-c", 'exec unshare -Urm sh -c "$0" - "$@"', mount, *command]
         return subprocess.run(
             command, cwd=Path(__file__).parents[2], capture_output=True, text=True

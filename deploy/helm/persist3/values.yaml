@@ -25,7 +25,8 @@ shutdownSeconds: 300 # for open streams to finish
 maxUnavailable: 1 # the disruption budget
 resources:
   requests: {cpu: 500m, memory: 256Mi}
-  limits: {memory: 2Gi}
+  # Without `limits.memory`, it is 2Gi, or 6Gi for the shipped bundle: an enrolment loads a second
+  # copy of the embedded model.
 nodeSelector: {}
 tolerations: []
 

@@ -77,7 +77,8 @@ spec:
           lifecycle:
             preStop: # lets the Service stop sending new requests first
               exec: {command: [sleep, "5"]}
-          resources: {{ toJson .Values.resources }}
+          {{- $limits := dict "memory" (empty .Values.bundle.volume | ternary "6Gi" "2Gi") }}
+          resources: {{ merge (deepCopy (.Values.resources | default dict)) (dict "limits" $limits) | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
