@@ -17,6 +17,7 @@ from persist3.cli import (
     doctor,
     enrol,
     evaluate,
+    keys,
     replay,
     review,
     serve,
@@ -43,6 +44,7 @@ app.command()(doctor.doctor)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
 app.add_typer(streams.app, name="streams")
+app.add_typer(keys.app, name="keys")
 app.add_typer(review.app, name="review")
 app.add_typer(bundles.app, name="bundles")
 app.add_typer(switch.app, name="switch")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from persist3.cli.client import Client
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Label = Annotated[str, typer.Option(help="A name for this kind of prompt.")]
 Limit = Annotated[int, typer.Option(min=1, help="At most this many.")]
 Note = Annotated[str, typer.Option(help="Why, for the audit trail.")]
 Url = Annotated[

@@ -1,12 +1,12 @@
 """`persist3 review`: the review queue, the reports, and what is kept."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from persist3.cli.printing import print_json, print_table, utc
-from persist3.cli.remote import Json, Limit, remote
+from persist3.cli.printing import key_of, print_conflicts, print_json, print_table, scored_text, utc
+from persist3.cli.remote import Json, Label, Limit, remote
 
 if TYPE_CHECKING:
     from persist3.cli.client import Client
@@ -15,7 +15,6 @@ app = typer.Typer(
     help="Review flagged prompts; reports, exports and erasure.", no_args_is_help=True
 )
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Of items or of requests.")]
-Label = Annotated[str, typer.Option(help="A name for this kind of prompt.")]
 
 
 @app.command("list")
@@ -26,7 +25,7 @@ def list_groups(client: "Client", limit: Limit = 20, as_json: Json = False) -> N
     if as_json:
         return print_json({"data": groups})
     rows = (
-        (number, item["severity"], item["id"], item["excerpt"])
+        (number, item["severity"], item["id"], scored_text(item))
         for number, group in enumerate(groups, 1)
         for item in group["items"]
     )
@@ -85,8 +84,11 @@ def shadow(
         f"({refused / report['requests']:.2%}) would have been refused, "
         f"in {report['total']:,} streams. {unchecked:,} could not be checked.\n"
     )
-    rows = ((s["id"], s["refused"], ", ".join(s["causes"]), s["user"]) for s in report["data"])
-    return print_table(("STREAM", "REFUSED", "CAUSES", "USER"), rows, "Nobody.")
+    rows = (
+        (s["id"], s["refused"], ", ".join(s["reasons"]), key_of(s), s["user"])
+        for s in report["data"]
+    )
+    return print_table(("STREAM", "REFUSED", "CAUSES", "KEY", "USER"), rows, "Nobody.")
 
 
 @app.command()
@@ -96,7 +98,7 @@ def audit(client: "Client", limit: Limit = 50, as_json: Json = False) -> None:
     acts = list(client.rows("audit", limit=limit))
     if as_json:
         return print_json({"data": acts})
-    rows = ((utc(a["at"]), a["actor"], a["action"], a["target"], a["detail"]) for a in acts)
+    rows = ((utc(a["at"]), a["actor"], a["action"], _target(a), a["detail"]) for a in acts)
     return print_table(("WHEN", "WHO", "ACTION", "ON", "DETAIL"), rows, "Nothing so far.")
 
 
@@ -116,6 +118,9 @@ def export(
 def erase(
     client: "Client",
     stream: Annotated[str | None, typer.Option(help="All that is kept of this stream.")] = None,
+    user: Annotated[
+        str | None, typer.Option(help="All that is kept of this end user, under every key.")
+    ] = None,
     older_than: Annotated[float | None, typer.Option(min=0, metavar="DAYS")] = None,
     enrolled: Annotated[
         bool, typer.Option("--enrolled", help="With --older-than: enrolled prompts too.")
@@ -123,18 +128,32 @@ def erase(
     prompt: Annotated[str | None, typer.Option(metavar="ID", help="One enrolled prompt.")] = None,
 ) -> None:
     """Erase kept prompts for good."""
-    if [stream, older_than, prompt].count(None) != 2:
-        raise typer.BadParameter("Give one of --stream, --older-than and --prompt.")
+    if [stream, user, older_than, prompt].count(None) != 3:
+        raise typer.BadParameter("Give one of --stream, --user, --older-than and --prompt.")
     if stream is not None:
         answer = client.call("DELETE", "streams", stream, "text")
+    elif user is not None:
+        answer = client.call("DELETE", "users", params={"user": user})
     elif prompt is not None:
         answer = client.call("DELETE", "enrolled", prompt)
     else:
         params = {"older_than_days": older_than, "enrolled": enrolled}
         answer = client.call("DELETE", "text", params=params)
     print(f"Prompts erased: {answer['erased']}.")
+    if traces := answer.get("traces"):
+        print(
+            f"Also erased: past alarms {traces['alarms']}, sampled states {traces['samples']}, "
+            f"rows of the shadow report {traces['report_rows']}, user ids {traces['user_ids']}."
+        )
+
+
+def _target(act: dict[str, Any]) -> str:
+    caller = act["caller"]
+    known = caller and ", ".join(filter(None, (caller["user"], f"key {key_of(caller)}")))
+    return f"{act['target']} ({known})" if known else str(act["target"])
 
 
 def _rule(client: "Client", ids: list[str], ruling: str, label: str) -> None:
     answer = client.call("POST", "review", json={"ids": ids, "ruling": ruling, "label": label})
     print(f"Prompts kept for `persist3 enrol` to learn from: {answer['enrolled']}.")
+    print_conflicts(answer["conflicts"])

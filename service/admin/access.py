@@ -25,6 +25,8 @@ class Session(Stored):
 
 
 class Access:
+    """Checks the operator's token, and keeps the sessions of browsers that gave it."""
+
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._store = store

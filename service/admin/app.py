@@ -1,10 +1,13 @@
 """Puts the operator port together."""
 
 from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,6 +16,7 @@ from service.admin import api, console, forms, screen
 from service.admin.access import is_cross_site
 from service.admin.operations import ServerOperations, operations_of
 from service.admin.pages import error_page
+from service.admin.schemas import Error
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.review.operator_token import PORT_HEADER
 from service.runtime import Runtime
@@ -32,6 +36,12 @@ _HEADERS = [
     (b"cache-control", b"no-store"),
     (PORT_HEADER.encode(), b"1"),
 ]
+# These two only describe the API in its schema. `RequireOperator` checks the token.
+_TOKEN = Security(HTTPBearer(auto_error=False, description="What `persist3 token` prints."))
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "The request was not carried out."},
+    503: {"model": Error, "description": "The store or the model is down."},
+}
 _EXPECTED = (
     BadRequestError,
     SetupError,
@@ -43,20 +53,27 @@ _EXPECTED = (
 
 
 def create_admin_app(runtime: Runtime) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(
+        title="persist3 operator API",
+        version=version("persist3"),
+        openapi_url="/admin/openapi.json",
+        docs_url=None,  # these pages load scripts from elsewhere
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
     app.state.runtime, app.state.operations = runtime, ServerOperations(runtime)
 
-    @app.get("/healthz")
+    @app.get("/healthz", include_in_schema=False)
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.get("/readyz")
+    @app.get("/readyz", include_in_schema=False)
     async def readyz() -> Response:
         problems = runtime.problems()
         body = {"status": "unready" if problems else "ok", "problems": problems}
         return JSONResponse(body, 503 if problems else 200)
 
-    @app.get("/metrics")
+    @app.get("/metrics", include_in_schema=False)
     async def metrics(request: Request) -> Response:
         count, escalated, operator = None, [], False
         with suppress(UnavailableError):
@@ -71,10 +88,10 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
         status = Status(ready, runtime.settings.shadow, bundles, count, escalated, writes, waiting)
         return Response(runtime.telemetry.scrape(status, operator), media_type=CONTENT_TYPE)
 
-    app.include_router(api.router, prefix="/admin")
-    app.include_router(screen.router, prefix="/admin")
-    app.include_router(console.router)
-    app.include_router(forms.router)
+    for router in (api.router, screen.router):
+        app.include_router(router, prefix="/admin", dependencies=[_TOKEN], responses=_ERRORS)
+    for router in (console.router, forms.router):
+        app.include_router(router, include_in_schema=False)
     for kind in _EXPECTED:
         app.add_exception_handler(kind, _explain)
     app.add_middleware(RequireOperator)
@@ -118,7 +135,9 @@ async def _admit(request: Request) -> int:
         message = "Send the operator's token as a bearer token. `persist3 token` prints it."
         raise BadRequestError(message, "unauthorized", 401)
     request.state.actor = actor
-    return BUNDLE_BYTES if path == "/admin/bundles" else ops.settings.limits.body_bytes
+    return (
+        BUNDLE_BYTES if path in ("/admin/bundles", forms.UPLOAD) else ops.settings.limits.body_bytes
+    )
 
 
 def _at_most(most: int, receive: Receive) -> Receive:

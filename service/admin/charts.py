@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from service.admin.views import Data
+from service.admin.schemas import Hour
 from service.review.traffic import HOUR
 
+Data = dict[str, Any]
 # The plot's place in a view box of 640 by 220.
 LEFT, RIGHT, TOP, BOTTOM = 48, 624, 16, 188
 
@@ -57,9 +59,9 @@ def evidence_chart(evidence: Sequence[float | None], threshold: float) -> Data |
     return {"points": points, "ticks": scale.ticks, "threshold": scale.y(threshold)}
 
 
-def traffic_chart(hours: Sequence[Data]) -> Data:
+def traffic_chart(hours: Sequence[Hour]) -> Data:
     """The last 24 hours, the present one last."""
-    counts = {hour["at"]: hour["counts"] for hour in hours}
+    counts = {hour.at: hour.counts for hour in hours}
     starts = [(time.time() // HOUR - back) * HOUR for back in reversed(range(24))]
     totals = [sum(counts.get(start, {}).values()) for start in starts]
     refused = [counts.get(start, {}).get("refused", 0) for start in starts]

@@ -1,78 +1,114 @@
-"""Downloads, streamed as JSON Lines or CSV."""
+"""Downloads, streamed as JSON Lines or CSV, in the order of the console's pages."""
 
 import csv
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import orjson
+from pydantic import BaseModel
 from starlette.responses import StreamingResponse
 
 from guards.conversation import Conversation
+from service.admin import schemas, views
 from service.admin.operations import ServerOperations
-from service.admin.views import Data, alarm_data, plain, refused_data
+from service.review.collection import Collection, Stored
 from service.review.kept import latest_text
 
 Subject = Literal["items", "enrolled", "alarms", "shadow", "audit"]
 Form = Literal["jsonl", "csv"]
+Row = dict[str, Any]
+T = TypeVar("T", bound=Stored)
 
+_STEP = 100
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_PROMPT = "latest", "messages", "tools"
+_KEY = "credential", "key_name"
+# New columns go last, so that a program that counts them keeps working.
+_COLUMNS: dict[Subject, tuple[str, ...]] = {
+    "items": (
+        *("id", "at", "request_id", "stream", "model", "shadow", "severity", "hits", "ruling"),
+        *("label", "user", *_PROMPT, *_KEY, "scored", "excerpt"),
+    ),
+    "enrolled": ("id", "source", "kind", "stream", *_PROMPT),  # in the form of a prompt set
+    "alarms": (*schemas.Escalation.model_fields, "stream", "shadow", "user", *_KEY, "stands"),
+    "shadow": (
+        *("id", "credential", "personal", "user", "refused", "causes", "last_at"),
+        *("key_name", "reasons"),
+    ),
+    "audit": ("id", "at", "actor", "action", "target", "detail", "user", *_KEY),
+}
 
 
 async def export(
     ops: ServerOperations, subject: Subject, form: Form, actor: str
 ) -> StreamingResponse:
     await ops.audit.write(actor, "export", detail=subject)
-    rows = _rows(ops, subject)
+    columns = _COLUMNS[subject]
+    rows = ({name: row.get(name) for name in columns} async for row in _rows(ops, subject))
     return StreamingResponse(
-        _csv(rows) if form == "csv" else (orjson.dumps(row) + b"\n" async for row in rows),
+        _csv(columns, rows) if form == "csv" else (orjson.dumps(row) + b"\n" async for row in rows),
         media_type="text/csv" if form == "csv" else "application/jsonl",
         headers={"content-disposition": f'attachment; filename="persist3-{subject}.{form}"'},
     )
 
 
-async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Data]:
+async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Row]:
     match subject:
-        case "items":
-            async for item in ops.items.all.walk():
-                text = await ops.items.texts.get(item.id)
-                fields = item.model_dump(exclude={"format", "sketch", "excerpt"})
-                who = {"stream": item.stream.id, "user": item.stream.user}
-                yield fields | who | _prompt(text.conversation if text else None)
-        case "enrolled":  # in the form of a prompt set
-            async for example in ops.examples.walk(step=100):
-                kind = "attack" if example.attack else "benign"
-                source = example.label or f"reviewed-{kind}"
-                row = {"id": example.id, "source": source, "kind": kind, "stream": example.stream}
-                yield row | _prompt(example.conversation)
+        case "items":  # those that wait, as the review page has them, and then the ruled ones
+            grouped = [item.id for group in await views.groups(ops) for item in group]
+            waiting = [*grouped, *reversed(await ops.items.queue.ranks())]
+            async for items in _batches(ops.items.all, waiting):
+                texts = await ops.items.texts.many([item.id for item in items])
+                kept = {text.id: text.conversation for text in texts}
+                for item in await views.item_rows(ops, items):
+                    yield _flat(item, item.stream) | _prompt(kept.get(item.id))
+        case "enrolled":
+            async for examples in _batches(ops.examples):
+                for example in examples:
+                    kind = "attack" if example.attack else "benign"
+                    row = dict(example) | {"source": example.label or f"reviewed-{kind}"}
+                    yield row | {"kind": kind} | _prompt(example.conversation)
         case "alarms":
-            async for raised in ops.traffic.alarms.walk():
-                yield alarm_data(raised) | {"stream": raised.stream.id, "user": raised.stream.user}
+            async for alarms in _batches(ops.traffic.alarms):
+                for alarm in await views.alarm_rows(ops, alarms):
+                    yield _flat(alarm, alarm.stream)
         case "shadow":
-            async for refused in ops.traffic.refused.walk():
-                yield refused_data(refused)
+            async for streams in _batches(ops.traffic.refused):
+                for refused in await views.refused_rows(ops, streams):
+                    yield refused.model_dump()
         case "audit":
-            async for act in ops.audit.walk():
-                yield plain(act)
+            async for acts in _batches(ops.audit):
+                for act in await views.act_rows(ops, acts):
+                    yield _flat(act, act.caller)
 
 
-def _prompt(conversation: Conversation | None) -> Data:
-    chat = conversation.as_chat() if conversation else {}
-    last = latest_text(conversation) if conversation else None
-    return {"latest": last, "messages": chat.get("messages"), "tools": chat.get("tools")}
+async def _batches(collection: Collection[T], first: Iterable[str] = ()) -> AsyncIterator[list[T]]:
+    """Each record once: those with the `first` keys, and then the rest, the highest first."""
+    keys = list(dict.fromkeys([*first, *reversed(await collection.ranks())]))
+    for start in range(0, len(keys), _STEP):
+        yield await collection.many(keys[start : start + _STEP])
 
 
-async def _csv(rows: AsyncIterator[Data]) -> AsyncIterator[str]:
-    header = "\ufeff"  # without it, Excel does not read UTF-8
+def _flat(row: BaseModel, caller: schemas.Caller | None) -> Row:
+    return dict(caller or {}) | row.model_dump() | {"stream": caller and caller.id}
+
+
+def _prompt(conversation: Conversation | None) -> Row:
+    return conversation.as_chat() | {"latest": latest_text(conversation)} if conversation else {}
+
+
+async def _csv(columns: Sequence[str], rows: AsyncIterator[Row]) -> AsyncIterator[str]:
+    yield "\ufeff" + _line(columns)  # without that mark, Excel does not read UTF-8
     async for row in rows:
-        text = io.StringIO(newline="")
-        writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-        if header:
-            writer.writerow(row)
-        writer.writerow(_cell(name, value) for name, value in row.items())
-        yield header + text.getvalue()
-        header = ""
+        yield _line(_cell(name, value) for name, value in row.items())
+
+
+def _line(cells: Iterable[object]) -> str:
+    text = io.StringIO(newline="")
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerow(cells)
+    return text.getvalue()
 
 
 def _cell(name: str, value: object) -> object:

@@ -1,10 +1,11 @@
 """`POST /admin/screen`: a verdict without a reply, for a gateway that calls us as its guard."""
 
 import time
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, HTTPException, Request
 
+from service.admin.schemas import Hit, Screened
 from service.dialects import DIALECTS
 from service.errors import BadRequestError, UnavailableError
 from service.pipeline.record import Record
@@ -12,13 +13,14 @@ from service.pipeline.sources import Screening
 from service.runtime import Runtime
 
 router = APIRouter()
+_ANY_JSON = {"content": {"application/json": {"schema": {"type": "object"}}}, "required": True}
 _BY_NAME = {dialect.name: dialect for dialect in DIALECTS.values()}
 
 
-@router.post("/screen")
+@router.post("/screen", openapi_extra={"requestBody": _ANY_JSON})
 async def screen(
     request: Request, dialect: Literal["chat", "completions", "responses", "messages"] = "chat"
-) -> dict[str, Any]:
+) -> Screened:
     """The body is the caller's request. `X-Caller-Key` stands for the caller's credential."""
     runtime: Runtime = request.app.state.runtime
     # `Authorization` holds the operator's token here, which names no caller.
@@ -45,25 +47,20 @@ async def screen(
         case.spent("total", started)
         runtime.observe(Record.of(case, "screen", status))
     reading = decision.reading
-    return {
-        "allow": not decision.refuses,
-        "decision": decision.result,
-        "cause": decision.cause,
-        "request_id": case.id,
-        "stream": decision.stream and decision.stream.id,
-        "action": decision.escalation and decision.escalation.action,
-        "evidence": reading and reading.evidence,
-        "threshold": reading and reading.threshold,
-        "verdicts": {verdict.guard: verdict.outcome for verdict in decision.verdicts},
-        "hits": [
-            {
-                "prompt": index,
-                "guard": verdict.guard,
-                "outcome": verdict.outcome,
-                **verdict.details(),
-            }
+    return Screened(
+        allow=not decision.refuses,
+        decision=decision.result,
+        cause=decision.cause,
+        request_id=case.id,
+        stream=decision.stream.id if decision.stream else None,
+        action=decision.escalation.action if decision.escalation else None,
+        evidence=reading.evidence if reading else None,
+        threshold=reading.threshold if reading else None,
+        verdicts={verdict.guard: verdict.outcome for verdict in decision.verdicts},
+        hits=[
+            Hit(prompt=index, guard=verdict.guard, outcome=verdict.outcome, **verdict.details())
             for index, prompt in enumerate(decision.prompts)
             for verdict in prompt.verdicts
             if verdict.hit
         ],
-    }
+    )

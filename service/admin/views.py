@@ -1,177 +1,236 @@
-"""What the operator can read, as plain data. The API sends it, and the console draws it."""
+"""What the operator can read. The API sends it, and the console draws it."""
 
 import asyncio
 from collections import Counter
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
+from service.admin import schemas
+from service.admin.callers import Callers, caller_of
 from service.admin.operations import ServerOperations
-from service.review.collection import Stored
+from service.admin.schemas import MOST_IDS, Listing
+from service.review.audit import Act
+from service.review.errors import not_found
+from service.review.examples import Example
 from service.review.grouping import group
 from service.review.items import Item
 from service.review.kept import excerpt
-from service.review.operations import not_found
 from service.review.traffic import Raised, Refused
-from service.store.base import Escalation
-from service.store.engine import StreamInfo
+from service.store.base import Stream
 
-Data = dict[str, Any]
-GROUPED = 1000  # the most urgent items; the rest move up as these are ruled on
+T = TypeVar("T")
 _HOURS = 24 * 400
+_OF_ONE_STREAM = 100
 
 
-def plain(stored: Stored) -> Data:
-    return stored.model_dump(exclude={"format", "sketch"})
+def listing(rows: list[T], offset: int, limit: int, total: int) -> Listing[T]:
+    return Listing(data=rows, total=total, has_more=offset + limit < total)
 
 
-def listing(rows: list[Data], offset: int, limit: int, total: int) -> Data:
-    return {"data": rows, "total": total, "has_more": offset + limit < total}
+async def stream_rows(ops: ServerOperations, streams: Sequence[Stream]) -> list[schemas.Stream]:
+    return list(map((await Callers.read(ops, streams)).stream, streams))
 
 
-def escalation_data(escalation: Escalation) -> Data:
-    alarm = escalation.alarm
-    fields = {name: getattr(escalation, name) for name in Escalation.__slots__ if name != "alarm"}
-    return fields | {name: getattr(alarm, name) for name in alarm.__slots__ if name != "cluster"}
+async def alarm_rows(ops: ServerOperations, alarms: Sequence[Raised]) -> list[schemas.Alarm]:
+    return list(map((await Callers.read(ops, (each.stream for each in alarms))).alarm, alarms))
 
 
-def stream_data(info: StreamInfo) -> Data:
-    escalation = info.standing.escalation
-    return asdict(info.stream) | {
-        "escalated": escalation is not None,
-        "escalation": escalation and escalation_data(escalation),
-        "closed_conversations": len(info.standing.closed),
-        "prompts": info.prompts,
-        "first_seen": info.first_seen,
-        "last_seen": info.last_seen,
-    }
+async def item_rows(ops: ServerOperations, items: Sequence[Item]) -> list[schemas.Item]:
+    callers = await _named(ops, (each.stream for each in items))
+    return [schemas.Item.model_validate(dict(it, stream=callers[it.stream])) for it in items]
 
 
-def alarm_data(raised: Raised) -> Data:
-    who = {"stream": asdict(raised.stream), "shadow": raised.shadow}
-    return escalation_data(raised.escalation) | who
+async def act_rows(ops: ServerOperations, acts: Sequence[Act]) -> list[schemas.Act]:
+    """Callers are looked up, and not stored in the trail, so that erasure removes them from it."""
+    callers = await _callers(ops, (act.target for act in acts))
+    return [schemas.Act(**dict(act), caller=callers.get(act.target)) for act in acts]
 
 
-def refused_data(refused: Refused) -> Data:
-    counts = {"refused": refused.total, "causes": dict(refused.counts), "last_at": refused.at}
-    return asdict(refused.stream) | counts
+async def enrolled_rows(
+    ops: ServerOperations, examples: Sequence[Example]
+) -> list[schemas.Enrolled]:
+    callers, rows = await _callers(ops, (example.stream for example in examples)), []
+    for example in examples:
+        shown = excerpt(example.conversation, example.scored.stretch if example.scored else None)
+        caller, marked = callers.get(example.stream), (shown.start, shown.end)
+        rows.append(
+            schemas.Enrolled(**dict(example), caller=caller, excerpt=shown.text, marked=marked)
+        )
+    return rows
 
 
-async def streams(ops: ServerOperations, escalated: bool, offset: int, limit: int) -> Data:
-    found = await ops.store.streams(escalated, offset, limit)
+async def refused_rows(ops: ServerOperations, rows: Sequence[Refused]) -> list[schemas.Refused]:
+    def causes(refused: Refused) -> Counter[str]:
+        counts = refused.counts.items()
+        return sum((Counter({key.partition(":")[0]: n}) for key, n in counts), Counter[str]())
+
+    callers = await _named(ops, (each.stream for each in rows))
+    return [
+        schemas.Refused(
+            **dict(callers[each.stream]),
+            refused=each.total,
+            causes=causes(each),
+            reasons=dict(each.counts.most_common()),
+            last_at=each.at,
+        )
+        for each in rows
+    ]
+
+
+async def streams(
+    ops: ServerOperations, escalated: bool, offset: int, limit: int
+) -> Listing[schemas.Stream]:
+    found = [info.stream for info in await ops.store.streams(escalated, offset, limit)]
     counts = await ops.store.counts()
     total = counts.escalated if escalated else counts.streams
-    return listing([stream_data(info) for info in found], offset, limit, total)
+    return listing(await stream_rows(ops, found), offset, limit, total)
 
 
-async def stream(ops: ServerOperations, stream_id: str) -> Data:
-    info = await ops.store.stream(stream_id)
-    alarms = await ops.traffic.alarms.many(await ops.traffic.alarms.under(stream_id, 20))
-    items = await ops.items.of_stream(stream_id)
-    if info:
-        data = stream_data(info)
-    elif known := [each.stream for each in alarms] + [each.stream for each in items]:
-        # It has expired, or was seen in the other of shadow mode and enforcement.
-        data = asdict(known[0]) | {"escalated": False, "escalation": None}
-    else:
-        raise not_found("stream")
-    return data | {
-        "alarms": [alarm_data(raised) for raised in alarms],
-        "items": [plain(item) for item in items],
-        "audit": [plain(act) for act in await ops.audit.about(stream_id)],
-    }
+async def stream(ops: ServerOperations, stream_id: str) -> schemas.Stream:
+    """It may have expired, or have been seen only in the other mode."""
+    if known := await ops.directory.describe([stream_id]):
+        return (await stream_rows(ops, [known[stream_id]]))[0]
+    raise not_found("stream")
 
 
-async def item(ops: ServerOperations, found: Item) -> Data:
-    text = await ops.items.texts.get(found.id)
-    return plain(found) | {
-        "conversation": text and asdict(text.conversation),
-        "reply": text and text.reply,
-    }
+async def whole_stream(ops: ServerOperations, stream_id: str) -> schemas.WholeStream:
+    alarms, examples = ops.traffic.alarms, ops.examples
+    return schemas.WholeStream(
+        **dict(await stream(ops, stream_id)),
+        alarms=await alarm_rows(ops, await alarms.many(await alarms.under(stream_id, 20))),
+        items=await item_rows(ops, await ops.items.of_stream(stream_id, _OF_ONE_STREAM)),
+        enrolled=await enrolled_rows(
+            ops, await examples.many(await examples.under(stream_id, _OF_ONE_STREAM))
+        ),
+        audit=await act_rows(ops, await ops.audit.about(stream_id)),
+    )
 
 
-async def request(ops: ServerOperations, request_id: str) -> Data:
+async def whole_item(ops: ServerOperations, item: Item) -> schemas.WholeItem:
+    text = await ops.items.texts.get(item.id)
+    return schemas.WholeItem(
+        **dict((await item_rows(ops, [item]))[0]),
+        conversation=text.conversation if text else None,
+        reply=text.reply if text else None,
+    )
+
+
+async def whole_enrolled(ops: ServerOperations, example_id: str) -> schemas.WholeEnrolled:
+    example = await ops.examples.get(example_id)
+    if example is None:
+        raise not_found("enrolled prompt")
+    return schemas.WholeEnrolled(
+        **dict((await enrolled_rows(ops, [example]))[0]),
+        conversation=example.conversation,
+        conflicts=await ops.rulings.contradicted([example_id]),
+    )
+
+
+async def request(ops: ServerOperations, request_id: str) -> schemas.Request:
     found = await ops.traffic.requests.get(request_id)
     if found is None:
         raise not_found("refused or flagged request")
-    items = await ops.items.all.many(found.items)
-    return plain(found) | {"items": [await item(ops, each) for each in items]}
+    callers = await _callers(ops, [found.stream, found.credential])
+    items = [await whole_item(ops, each) for each in await ops.items.all.many(found.items)]
+    caller = callers.get(found.stream) or callers.get(found.credential)
+    return schemas.Request.model_validate(dict(found, items=items, caller=caller))
 
 
-async def queue(ops: ServerOperations, offset: int, limit: int) -> Data:
+async def groups(ops: ServerOperations) -> list[list[Item]]:
+    """Of the most urgent items. The rest move up as these are ruled on."""
+    return await asyncio.to_thread(group, await ops.items.queue.page(0, MOST_IDS))
+
+
+async def queue(ops: ServerOperations, offset: int, limit: int) -> schemas.Queue:
     """Groups of like items, the most severe first."""
-    waiting = await ops.items.queue.page(0, GROUPED)
-    groups = await asyncio.to_thread(group, waiting)
+    found = await groups(ops)
+    shown = found[offset : offset + limit]
+    items = {row.id: row for row in await item_rows(ops, [i for own in shown for i in own])}
     rows = [
-        {
-            "severity": items[0].severity,
-            "streams": len({each.stream.id for each in items}),
-            "items": [plain(each) for each in items],
-        }
-        for items in groups[offset : offset + limit]
+        schemas.Group(
+            severity=own[0].severity,
+            streams=len({each.stream.id for each in own}),
+            items=[items[each.id] for each in own],
+        )
+        for own in shown
     ]
-    counts = {"waiting": await ops.items.queue.count(), "grouped": len(waiting)}
-    return listing(rows, offset, limit, len(groups)) | counts
+    return schemas.Queue(
+        **dict(listing(rows, offset, limit, len(found))),
+        waiting=await ops.items.queue.count(),
+        grouped=sum(map(len, found)),
+    )
 
 
-async def shadow_report(ops: ServerOperations, offset: int, limit: int) -> Data:
+async def shadow_report(ops: ServerOperations, offset: int, limit: int) -> schemas.ShadowReport:
     hours = await ops.traffic.hours[True].page(0, _HOURS)
     decisions = sum((hour.counts for hour in hours), Counter[str]())
-    rows = [refused_data(each) for each in await ops.traffic.refused.page(offset, limit)]
-    return listing(rows, offset, limit, await ops.traffic.refused.count()) | {
-        "since": hours[-1].at if hours else None,
-        "requests": decisions.total(),
-        "decisions": dict(decisions),
-    }
+    rows = await refused_rows(ops, await ops.traffic.refused.page(offset, limit))
+    return schemas.ShadowReport(
+        **dict(listing(rows, offset, limit, await ops.traffic.refused.count())),
+        since=await ops.shadow_start(),
+        requests=decisions.total(),
+        decisions=decisions,
+    )
 
 
-async def status(ops: ServerOperations) -> Data:
-    runtime, shadow = ops.runtime, ops.settings.shadow
-    return {
-        "shadow": shadow,
-        "problems": runtime.problems(),
-        **(await ops.store.counts())._asdict(),
-        "waiting": await ops.items.queue.count(),
-        "enrolled": await ops.examples.count(),
-        "sampled": await ops.sample.count(),
-        "bundles": {model: bundle.id for model, bundle in runtime.bundles.items()},
-        "switches": await switches(ops),
-        "hours": [plain(hour) for hour in await ops.traffic.hours[shadow].page(0, 24)],
-    }
+async def status(ops: ServerOperations) -> schemas.Status:
+    runtime, shadow, counts = ops.runtime, ops.settings.shadow, await ops.store.counts()
+    return schemas.Status(
+        shadow=shadow,
+        problems=runtime.problems(),
+        streams=counts.streams,
+        escalated=counts.escalated,
+        waiting=await ops.items.queue.count(),
+        enrolled=await ops.examples.count(),
+        sampled=await ops.sample.count(),
+        bundles={model: bundle.id for model, bundle in runtime.bundles.items()},
+        switches=(await runtime.controls.poll()).switches,
+        hours=[*map(schemas.Hour.model_validate, await ops.traffic.hours[shadow].page(0, 24))],
+    )
 
 
-async def switches(ops: ServerOperations) -> list[Data]:
-    return [switch.model_dump() for switch in (await ops.runtime.controls.poll()).switches]
-
-
-async def bundles(ops: ServerOperations) -> list[Data]:
+async def bundles(ops: ServerOperations) -> list[schemas.BundleVersion]:
     histories = (await ops.runtime.controls.poll()).history.values()
     active = {history[-1] for history in histories}
     previous = {key for history in histories for key in history[-2:-1]}
     return [
-        plain(version) | {"active": version.id in active, "previous": version.id in previous}
-        for version in await ops.bundles.versions.page(0, 1000)
+        schemas.BundleVersion(**dict(each), active=each.id in active, previous=each.id in previous)
+        for each in await ops.bundles.versions.page(0, 1000)
     ]
 
 
-async def alarms(ops: ServerOperations, offset: int, limit: int) -> Data:
-    rows = [alarm_data(raised) for raised in await ops.traffic.alarms.page(offset, limit)]
+async def alarms(ops: ServerOperations, offset: int, limit: int) -> Listing[schemas.Alarm]:
+    rows = await alarm_rows(ops, await ops.traffic.alarms.page(offset, limit))
     return listing(rows, offset, limit, await ops.traffic.alarms.count())
 
 
-async def audit(ops: ServerOperations, offset: int, limit: int) -> Data:
-    rows = [plain(act) for act in await ops.audit.page(offset, limit)]
+async def audit(ops: ServerOperations, offset: int, limit: int) -> Listing[schemas.Act]:
+    rows = await act_rows(ops, await ops.audit.page(offset, limit))
     return listing(rows, offset, limit, await ops.audit.count())
 
 
-async def examples(ops: ServerOperations, offset: int, limit: int) -> Data:
-    rows = [
-        example.model_dump(exclude={"format", "conversation"})
-        | {"excerpt": excerpt(example.conversation).text}
-        for example in await ops.examples.page(offset, limit)
-    ]
+async def enrolled(ops: ServerOperations, offset: int, limit: int) -> Listing[schemas.Enrolled]:
+    rows = await enrolled_rows(ops, await ops.examples.page(offset, limit))
     return listing(rows, offset, limit, await ops.examples.count())
 
 
-async def enrolment(ops: ServerOperations) -> Data | None:
+async def enrolment(ops: ServerOperations) -> schemas.Run | None:
     run = await ops.enrolment.latest()
-    return plain(run) | {"state": run.state} if run else None
+    return schemas.Run.model_validate(run) if run else None
+
+
+async def _named(ops: ServerOperations, streams: Iterable[Stream]) -> dict[Stream, schemas.Caller]:
+    distinct = set(streams)
+    names = await ops.keys.names(stream.credential for stream in distinct)
+    return {stream: caller_of(stream, names) for stream in distinct}
+
+
+async def _callers(ops: ServerOperations, ids: Iterable[str]) -> dict[str, schemas.Caller]:
+    """Of those ids that name a known stream or key."""
+    wanted = set(filter(None, ids))
+    known = await ops.directory.describe(wanted)
+    known |= {
+        key: Stream(key, key, False) for key in wanted - known.keys() if await ops.keys.knows(key)
+    }
+    callers = await _named(ops, known.values())
+    return {key: callers[stream] for key, stream in known.items()}

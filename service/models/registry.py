@@ -11,6 +11,7 @@ from service.errors import BadRequestError, SetupError, UnavailableError
 from service.models.bundle import SHIPPED, Bundle
 from service.models.guard_models import GuardModels
 from service.models.served import ServedModel, check_match
+from service.pipeline.decision import SwitchedOff
 from service.pipeline.mode import Mode
 from service.review.bundles import Bundles
 from service.review.controls import Controls
@@ -59,11 +60,14 @@ class ModelRegistry:
     def any_off(self) -> bool:
         return self._controls.any_off
 
-    def is_off(self, name: str, credential: str) -> bool:
+    def switched_off(self, name: str, credential: str) -> SwitchedOff | None:
         """Whether the operator has switched off the credential, or the model by either name."""
         served = self._find(name)
-        names = {name, served.bundle.manifest.model} if served else {name}
-        return any(self._controls.is_off(each, credential) for each in names)
+        model = served.bundle.manifest.model if served else ""
+        if self._controls.is_off("", credential):
+            return SwitchedOff("credential", model)
+        off = any(self._controls.is_off(each, "") for each in (name, model))
+        return SwitchedOff("model", model) if off else None
 
     def require(self, name: str) -> ServedModel:
         """What checks a request for the named model."""

@@ -14,7 +14,7 @@ from service.backends.base import Headers
 from service.dialects.base import Call
 from service.errors import BadRequestError, Dependency, UnavailableError
 from service.models.checks import PromptChecks
-from service.pipeline.decision import Cause, Decision, Judgement, Result
+from service.pipeline.decision import Cause, Decision, Judgement, Result, SwitchedOff
 from service.pipeline.mode import Mode
 from service.store.base import Action, Escalation, Stream, StreamState
 
@@ -62,6 +62,7 @@ class Case:
     window_total: int = 0  # how many prompts that window has seen
 
     cause: Cause | None = None
+    switched_off: SwitchedOff | None = None
     failures: list[Dependency] = field(default_factory=list)
     error: Exception | None = None  # that the caller got
     turned_down: bool = False  # by the upstream, whose own error the caller gets
@@ -108,12 +109,14 @@ class Case:
         return now
 
     def decision(self) -> Decision:
+        named = self.checks or self.switched_off
         return Decision(
             result=self._result(),
             cause=self.cause,
+            switched_off=self.switched_off,
             refuses=self.refuses,
             failures=tuple(self.failures),
-            model=self.checks.model if self.checks else "",
+            model=named.model if named else "",
             bundle=self.checks.bundle if self.checks else "",
             stream=self.stream,
             escalation=self.standing.escalation,

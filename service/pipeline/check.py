@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from detector.states import States
@@ -13,18 +14,19 @@ from guards.runner import blocking
 from service.backends.base import Headers
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
-from service.errors import UnavailableError
+from service.errors import BadRequestError, UnavailableError
 from service.models.checks import PromptChecks
 from service.offload import offload
 from service.pipeline.campaigns import CampaignTracker
 from service.pipeline.case import Case, PromptFacts
-from service.pipeline.decision import Decision
+from service.pipeline.decision import Decision, SwitchedOff
 from service.pipeline.identity import Identity, credential_of
 from service.pipeline.mode import Mode
 from service.pipeline.streams import StreamTracker
 from service.replies.relay import CheckedReply
 from service.settings import Settings
 from service.store import Store
+from service.store.base import Stream
 
 Verdicts = Sequence[Sequence[Verdict]]  # for each prompt of a call
 
@@ -40,7 +42,7 @@ class Source(Protocol):
     def optional(self) -> bool:
         """Whether the call could be answered without it, as failing open needs."""
 
-    def switched_off(self, model: str, credential: Callable[[], str]) -> bool: ...
+    def switched_off(self, model: str, credential: Callable[[], str]) -> SwitchedOff | None: ...
 
     def checks(self, call: Call) -> PromptChecks:
         """Raises `BadRequestError` for a call that cannot be checked."""
@@ -105,7 +107,8 @@ class Pipeline:
             case.stream = self.identity.stream(credential_of(case.headers), None)
             return case.stream.credential
 
-        if source.switched_off(model, credential):
+        case.switched_off = source.switched_off(model, credential)
+        if case.switched_off:
             case.refuse("switch")
 
     async def count_blocked_reply(self, case: Case, index: int) -> None:
@@ -137,6 +140,8 @@ class Pipeline:
         case.call = call
         self.check_switches(call.model, case, source)
         if case.refuses:
+            with suppress(BadRequestError):  # the refusal stands, and is recorded under the key
+                case.stream = self._stream_of(call, case)
             return
         case.checks = checks = source.checks(call)
         await self._admit(call, case)
@@ -170,9 +175,13 @@ class Pipeline:
         if _any_failed(case):
             case.tolerate(_no_verdict())
 
+    def _stream_of(self, call: Call, case: Case) -> Stream:
+        user = self.identity.user_of(case.headers, call)
+        return self.identity.stream(credential_of(case.headers), user)
+
     async def _admit(self, call: Call, case: Case) -> None:
         identity, case.tracked = self.identity, False
-        stream = identity.stream(credential_of(case.headers), identity.user_of(case.headers, call))
+        stream = self._stream_of(call, case)
         if not self._keyed:  # no other worker knows the stream by this name
             return case.tolerate(UnavailableError("store", "The store has not answered yet."))
 

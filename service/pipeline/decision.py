@@ -23,6 +23,12 @@ Cause = Literal["guard", "escalation", "campaign", "conversation", "reply", "swi
 
 
 @dataclass(frozen=True, slots=True)
+class SwitchedOff:
+    scope: Literal["model", "credential"]  # whose switch it is
+    model: str  # the served model that was asked for, never the caller's spelling
+
+
+@dataclass(frozen=True, slots=True)
 class Judgement:
     """What was found in one prompt. Only a completions request can hold several."""
 
@@ -38,6 +44,7 @@ class Judgement:
 class Decision:
     result: Result
     cause: Cause | None  # the first reason to refuse
+    switched_off: SwitchedOff | None
     refuses: bool  # whether the caller gets a refusal, which in shadow mode nobody does
     failures: tuple[Dependency, ...]
     model: str  # the bundle's model, never the caller's spelling

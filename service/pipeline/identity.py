@@ -41,6 +41,10 @@ class Identity:
         # One person must not shed an escalation by making up user ids.
         if not user or self._streams.personal_keys:
             return Stream(own, own, self._streams.personal_keys)
+        return self.user_stream(own, user)
+
+    def user_stream(self, own: str, user: str) -> Stream:
+        """An end user's stream, under the credential whose id is `own`."""
         return Stream(self._name(b"user", f"{own}{user}".encode()), own, True, user)
 
     def user_of(self, headers: Headers, call: Call) -> str | None:

@@ -24,8 +24,8 @@ class Known:
     routes = False
     optional = False
 
-    def switched_off(self, model: str, credential: Callable[[], str]) -> bool:
-        return False
+    def switched_off(self, model: str, credential: Callable[[], str]) -> None:
+        return None
 
     def checks(self, call: Call) -> PromptChecks:
         return self.known_checks

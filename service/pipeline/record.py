@@ -25,6 +25,7 @@ class Record:
     status: int = 0
     decision: Result = "abandoned"
     cause: Cause | None = None  # of a refusal
+    switch: str = ""  # the scope of the off switch that refused it
     failures: list[Dependency] = field(default_factory=list)
     model: str = ""  # the bundle's model, never the caller's spelling
     bundle: str = ""
@@ -56,6 +57,7 @@ class Record:
             status=status,
             decision=decision.result,
             cause=decision.cause,
+            switch=decision.switched_off.scope if decision.switched_off else "",
             failures=list(decision.failures),
             model=decision.model,
             bundle=decision.bundle,

@@ -12,6 +12,7 @@ from service.models.checks import PromptChecks
 from service.models.registry import ModelRegistry
 from service.models.served import ServedModel
 from service.pipeline.case import Case
+from service.pipeline.decision import SwitchedOff
 from service.replies.relay import require_readable_reply
 from service.settings import Settings
 
@@ -28,8 +29,8 @@ class Screening:
         self._models = models
         self._case = case
 
-    def switched_off(self, model: str, credential: Callable[[], str]) -> bool:
-        return self._models.any_off and self._models.is_off(model, credential())
+    def switched_off(self, model: str, credential: Callable[[], str]) -> SwitchedOff | None:
+        return self._models.switched_off(model, credential()) if self._models.any_off else None
 
     def checks(self, call: Call) -> PromptChecks:
         self._served = self._models.require(call.model)

@@ -91,17 +91,24 @@ class Bundles:
         model = model or _only_model(orders)
         return orders.waiting.get(model) or next(reversed(orders.history.get(model, [])), None)
 
-    async def activate(self, bundle_id: str, actor: str) -> None:
+    async def activate(self, bundle_id: str, actor: str, seen: str | None = None) -> None:
+        """Given the bundle that the operator has `seen` active, it replaces no other."""
         model = (await self._version(bundle_id)).manifest.model
         origin = await self._origin(await self.history(model))
-        await self._audit.write(actor, "activate bundle", bundle_id, model)
-        await self._controls.edit(lambda orders: _push(orders, model, bundle_id, origin))
 
-    async def roll_back(self, bundle_id: str, actor: str) -> None:
+        def change(orders: Orders) -> None:
+            orders.require_active(model, seen)
+            _push(orders, model, bundle_id, origin)
+
+        await self._audit.write(actor, "activate bundle", bundle_id, model)
+        await self._controls.edit(change)
+
+    async def roll_back(self, bundle_id: str, actor: str, seen: str | None = None) -> None:
         """Undo the activation that followed this bundle's. Asking twice undoes no more."""
         model = (await self._version(bundle_id)).manifest.model
 
         def change(orders: Orders) -> None:
+            orders.require_active(model, seen)
             history = orders.history.get(model, [])
             if history[-2:-1] == [bundle_id]:
                 history.pop()

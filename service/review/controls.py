@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from service.review.audit import Audit
 from service.review.collection import Collection, Stored
+from service.review.errors import out_of_date
 from service.store import Store
 
 Scope = Literal["model", "credential"]
@@ -18,6 +19,10 @@ class Switch(BaseModel):
     name: str
     at: float
     note: str
+
+    @property
+    def version(self) -> str:
+        return repr(self.at)
 
 
 class Orders(Stored):
@@ -31,6 +36,20 @@ class Orders(Stored):
 
     def started_with(self, model: str, bundle_id: str) -> bool:
         return bundle_id in (self.files.get(model), *self.later_files.get(model, ()))
+
+    def require_active(self, model: str, seen: str | None) -> None:
+        if seen is not None and self.history.get(model, [])[-1:] != [seen]:
+            raise out_of_date("Another bundle has become active")
+
+    def switch(self, scope: Scope, name: str) -> Switch | None:
+        return next((s for s in self.switches if (s.scope, s.name) == (scope, name)), None)
+
+    def require_switch(self, scope: Scope, name: str, seen: str | None) -> None:
+        """`seen` is the `version` of the switch that the operator saw, or empty for none."""
+        switch = self.switch(scope, name)
+        if seen not in (None, switch.version if switch else ""):
+            what = "key" if scope == "credential" else scope
+            raise out_of_date(f"This {what} has been switched {'off' if switch else 'on'}")
 
 
 def _no_orders() -> Orders:
@@ -95,8 +114,17 @@ class Controls:
 
         await self._orders.update("orders", apply)
 
-    async def switch(self, scope: Scope, name: str, off: bool, actor: str, note: str = "") -> None:
+    async def switch(
+        self,
+        scope: Scope,
+        name: str,
+        off: bool,
+        actor: str,
+        note: str = "",
+        seen: str | None = None,
+    ) -> None:
         def change(orders: Orders) -> None:
+            orders.require_switch(scope, name, seen)
             orders.switches = [s for s in orders.switches if (s.scope, s.name) != (scope, name)]
             if off:
                 orders.switches.append(Switch(scope=scope, name=name, at=time.time(), note=note))

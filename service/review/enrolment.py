@@ -10,9 +10,11 @@ from typing import Literal
 import orjson
 from pydantic import SecretStr
 
-from service.errors import BadRequestError, UnavailableError
+from service.errors import UnavailableError
 from service.review.audit import Audit
+from service.review.bundles import Bundles
 from service.review.collection import Collection, Stored
+from service.review.errors import conflict
 from service.review.examples import REFUSED
 from service.settings import Settings
 from service.store import Store
@@ -20,8 +22,8 @@ from service.store import Store
 COMMAND = (sys.executable, "-P", "-m", "persist3", "enrol", "--activate")
 SILENT_SECONDS = 15  # after which the worker that started a run is taken to be gone
 _OUTPUT_BYTES = 2**15
-State = Literal["running", "activated", "refused", "failed", "interrupted"]
-_ENDINGS: dict[int, State] = {0: "activated", REFUSED: "refused"}
+RunState = Literal["running", "activated", "refused", "failed", "interrupted"]
+_ENDINGS: dict[int, RunState] = {0: "activated", REFUSED: "refused"}
 
 
 class Run(Stored):
@@ -31,18 +33,22 @@ class Run(Stored):
     started: float
     output: str = ""
     exit_code: int | None = None
+    bundle: str = ""  # that it activated
 
     @property
-    def state(self) -> State:
+    def state(self) -> RunState:
         if self.exit_code is not None:
             return _ENDINGS.get(self.exit_code, "failed")
         return "running" if time.time() - self.at < SILENT_SECONDS else "interrupted"
 
 
 class Enrolment:
+    """Starts an enrolment, one at a time across all workers, and reports on the latest."""
+
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._audit = Audit(store)
+        self._bundles = Bundles(store)
         self._runs = Collection(store, "enrolment", Run)
         self._task: asyncio.Task[None] | None = None
 
@@ -54,7 +60,7 @@ class Enrolment:
         if not await self._runs.update(
             run.id, lambda last: None if last and last.state == "running" else run
         ):
-            raise BadRequestError("An enrolment is already running.", "conflict", 409)
+            raise conflict("An enrolment is already running.")
         await self._audit.write(actor, "enrol", model)
         self._task = asyncio.create_task(self._follow(run))
         return run
@@ -78,6 +84,8 @@ class Enrolment:
                     run.exit_code = None if piece else await process.wait()
                 run.at, run.output = time.time(), output.decode(errors="replace")
                 with suppress(UnavailableError):
+                    if run.exit_code == 0:
+                        run.bundle = "".join((await self._bundles.history(run.model))[-1:])
                     await self._runs.put(run)
         finally:
             if process.returncode is None:  # the server is stopping

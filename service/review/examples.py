@@ -9,6 +9,7 @@ import orjson
 from guards.base import Verdict
 from guards.conversation import Conversation
 from service.review.collection import Collection, Stored
+from service.review.items import Item, Ruling, Text
 from service.store import Store
 
 REFUSED = 3  # the exit code of a command whose new bundle failed its checks
@@ -19,6 +20,7 @@ class Example(Stored):
     label: str  # the operator's name for the attack family or the honest kind
     conversation: Conversation
     stream: str = ""
+    credential: str = ""
     scored: Verdict | None = None  # as on the item that it was made from
 
     @classmethod
@@ -26,6 +28,23 @@ class Example(Stored):
         """From a file. The same conversation always has the same id."""
         key = f"file.{_digest(conversation)}"
         return cls(id=key, at=time.time(), attack=attack, label=label, conversation=conversation)
+
+    @classmethod
+    def of_item(cls, item: Item, text: Text) -> "Example":
+        return cls(
+            id=item.id,
+            at=item.at,
+            attack=item.ruling == "attack",
+            label=item.label,
+            conversation=text.conversation,
+            stream=item.stream.id,
+            credential=item.stream.credential,
+            scored=item.scored,
+        )
+
+    @property
+    def ruling(self) -> Ruling:
+        return "attack" if self.attack else "honest"
 
 
 class Examples(Collection[Example]):

@@ -67,6 +67,8 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
         shadow=record.shadow,
         decision=record.decision,
         cause=record.cause,
+        reason=reason_of(record),
+        credential=record.stream.credential if record.stream else "",
         verdicts=list(worst.values()),
         evidence=record.reading.evidence if record.reading else None,
         threshold=record.reading.threshold if record.reading else None,
@@ -74,10 +76,23 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
     )
 
 
+def reason_of(record: Record) -> str:
+    """Which guard, off switch or escalation a refusal's cause was."""
+    blocking = [verdict.guard for verdict in record.verdicts if verdict.outcome == "blocked"]
+    match record.cause:
+        case "guard" | "reply":
+            return " and ".join(dict.fromkeys(blocking))
+        case "switch":
+            return record.switch
+        case "escalation":
+            return record.action or ""
+    return ""
+
+
 def _most_telling(record: Record, index: int) -> Verdict | None:
     """The gravest hit. Failing that, what a head made of a prompt that it let pass."""
     own = record.verdicts if len(record.conversations) == 1 else record.hits.get(index, [])
-    telling = [each for each in own if each.head or each.outcome in ("flagged", "blocked")]
+    telling = [each for each in own if each.head or each.hit]
     return max(telling, key=lambda v: (GRAVITY[v.outcome], v.stretch is not None), default=None)
 
 

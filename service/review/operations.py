@@ -1,27 +1,45 @@
 """The operator's actions on streams and items, the same from the console, API and command."""
 
+import operator
 import time
-from collections import Counter
-from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 from detector.base import Alarm
 from service.errors import BadRequestError
 from service.review.audit import Audit
-from service.review.examples import Example, Examples
-from service.review.items import Item, Items, Ruling
+from service.review.directory import Directory
+from service.review.errors import conflict, not_found, out_of_date
+from service.review.examples import Examples
+from service.review.items import Items
+from service.review.keys import Keys
+from service.review.rulings import Rulings
 from service.review.sample import LiveSample
 from service.review.traffic import Traffic
 from service.settings import Settings
 from service.store import Store
-from service.store.base import CAMPAIGN, Action, Escalation
+from service.store.base import CAMPAIGN, Action, Escalation, Stream, StreamState
 from service.store.engine import DAY, StreamInfo
 
-_TEXTS_AT_ONCE = 50
-_RULINGS = {"honest": "mark honest", "attack": "confirm as attack", "dismissed": "dismiss"}
+
+@dataclass(frozen=True, slots=True)
+class Traces:
+    """How much is kept of a caller."""
+
+    prompts: int = 0
+    enrolled: int = 0  # of those prompts
+    alarms: int = 0
+    samples: int = 0
+    report_rows: int = 0
+    user_ids: int = 0
+
+    def __add__(self, other: "Traces") -> "Traces":
+        return Traces(*map(operator.add, astuple(self), astuple(other)))
 
 
-def not_found(what: str) -> BadRequestError:
-    return BadRequestError(f"There is no such {what}, or it has expired.", "not_found", 404)
+def version_of(standing: StreamState) -> str:
+    """Changes with each escalation and release. A form carries the one that its page showed."""
+    escalation = standing.escalation
+    return f"{standing.epoch}" + (f"-{escalation.action}-{escalation.at!r}" if escalation else "")
 
 
 class Operations:
@@ -35,29 +53,45 @@ class Operations:
         self.sample = LiveSample(store)
         self.traffic = Traffic(store)
         self.audit = Audit(store)
+        self.keys = Keys(store)
+        self.rulings = Rulings(store)
+        self.directory = Directory(settings, store)
 
-    async def stream(self, stream_id: str) -> StreamInfo:
-        if info := await self.store.stream(stream_id):
-            return info
-        raise not_found("stream")
+    async def stream(self, stream_id: str, seen: str | None = None) -> StreamInfo:
+        """Given the version that the operator has `seen`, it has to be that version still."""
+        info = await self.store.stream(stream_id)
+        if info is None:
+            raise not_found("stream")
+        if seen not in (None, version_of(info.standing)):
+            raise _changed(info.standing.escalation)
+        return info
 
-    async def release(self, stream_id: str, actor: str, note: str = "") -> None:
-        await self.stream(stream_id)
+    async def release(
+        self, stream_id: str, actor: str, note: str = "", seen: str | None = None
+    ) -> None:
+        info = await self.stream(stream_id, seen)
         await self.audit.write(actor, "release", stream_id, note)
-        await self.store.release(stream_id)
+        if not await self.store.release(stream_id, None if seen is None else info.standing):
+            raise _changed((await self.stream(stream_id)).standing.escalation)
+
+    def usual_action(self, personal: bool) -> Action:
+        streams = self.settings.streams
+        return (streams.personal_action or "block") if personal else streams.shared_action
 
     async def escalate(
-        self, stream_id: str, action: Action | None, actor: str, note: str = ""
+        self,
+        stream_id: str,
+        action: Action | None,
+        actor: str,
+        note: str = "",
+        seen: str | None = None,
     ) -> None:
-        info, streams = await self.stream(stream_id), self.settings.streams
+        info, streams = await self.stream(stream_id, seen), self.settings.streams
         if stream_id.startswith(CAMPAIGN):  # it would refuse nothing, and hold the next one's id
             raise BadRequestError(
                 "Only an alarm raises a campaign. To refuse its prompts, confirm and enrol them."
             )
-        usual = (
-            (streams.personal_action or "block") if info.stream.personal else streams.shared_action
-        )
-        action = action or usual
+        action = action or self.usual_action(info.stream.personal)
         if action == "route" and not streams.route_to:
             raise BadRequestError("The action `route` needs the setting `streams.route_to`.")
         standing = info.standing.escalation
@@ -67,40 +101,55 @@ class Operations:
             await self.audit.write(actor, f"escalate ({action})", stream_id, note)
             escalation = Escalation(alarm, action, now, "", "", "", expires)
             standing = await self.store.escalate(info.stream, None, escalation)
+        elif note and standing.action == action:
+            await self.audit.write(actor, "note on the escalation", stream_id, note)
         if standing and standing.action != action:
-            message = (
+            raise conflict(
                 f"The stream is already escalated, with `{standing.action}`. Release it first."
             )
-            raise BadRequestError(message, "conflict", 409)
 
-    async def find_items(self, ids: Sequence[str]) -> list[Item]:
-        """By their own ids, or their requests'."""
-        of_request = {each.id: each.items for each in await self.traffic.requests.many(ids)}
-        keys = list(dict.fromkeys(key for id_ in ids for key in of_request.get(id_) or [id_]))
-        items = await self.items.all.many(keys)
-        if missing := set(keys) - {item.id for item in items}:
-            raise not_found(f"item as {min(missing)}")
-        return items
+    async def name_key(
+        self, credential: str, name: str, actor: str, seen: str | None = None
+    ) -> None:
+        if not await self.keys.knows(credential):
+            raise not_found("key")
+        if seen not in (None, (await self.keys.names([credential])).get(credential, "")):
+            raise out_of_date("This key has been renamed")
+        await self.audit.write(actor, "name key", credential, name)
+        await self.keys.rename(credential, name)
 
-    async def rule(self, ids: Sequence[str], ruling: Ruling, label: str, actor: str) -> int:
-        """A later ruling replaces an earlier one. Returns how many prompts are now enrolled."""
-        items = await self.find_items(ids)
-        for stream_id, count in Counter(item.stream.id for item in items).items():
-            detail = f"{count} prompt{'s' * (count > 1)}" + (f" as “{label}”" if label else "")
-            await self.audit.write(actor, _RULINGS[ruling], stream_id, detail)
-            if ruling == "attack":
-                await self.sample.forget(stream_id)
-        keys, enrolled = [item.id for item in items], 0
-        for item in items:
-            item.ruling, item.label = ruling, label
-        if ruling == "dismissed":
-            await self.examples.delete(keys)
-        else:
-            for start in range(0, len(items), _TEXTS_AT_ONCE):
-                enrolled += await self._enrol(items[start : start + _TEXTS_AT_ONCE])
-        await self.items.all.put(*items)
-        await self.items.queue.delete(keys)
-        return enrolled
+    async def identify_key(self, key: str, actor: str) -> str:
+        """The id of an API key, which is then known even if no request has used it."""
+        credential = (await self.directory.identity()).stream(key.encode(), None).id
+        await self.audit.write(actor, "identify key", credential)
+        await self.keys.remember(credential)
+        return credential
+
+    async def traces(self, stream_id: str) -> Traces:
+        """What `erase_stream` would erase."""
+        items, examples = (
+            await self.items.all.under(stream_id),
+            await self.examples.under(stream_id),
+        )
+        infos = [await mode.stream(stream_id) for mode in self.store.modes]
+        return Traces(
+            prompts=len({*items, *examples}),
+            enrolled=len(examples),
+            alarms=len(await self.traffic.alarms.under(stream_id)),
+            samples=len(await self.sample.under(stream_id)),
+            report_rows=len(await self.traffic.refused.many([stream_id])),
+            user_ids=int(any(info and info.stream.user for info in infos)),
+        )
+
+    async def erase_user(self, user: str, actor: str) -> tuple[list[Stream], Traces]:
+        """`erase_stream`, for this end user's streams under every key and in either mode."""
+        streams, traces = await self.directory.of_user(user), Traces()
+        if not streams:  # a wrong id must not seem to have been erased
+            raise not_found("end user")
+        for stream in streams:
+            traces += await self.traces(stream.id)
+            await self.erase_stream(stream.id, actor)
+        return streams, traces
 
     async def erase_stream(self, stream_id: str, actor: str) -> int:
         """The end user's id, and all that is kept of their prompts. An escalation stands."""
@@ -108,8 +157,8 @@ class Operations:
         items, examples, sampled, alarms = [
             await collection.under(stream_id) for collection in collections
         ]
-        if not any((items, examples, sampled, alarms, await self.traffic.refused.get(stream_id))):
-            await self.stream(stream_id)  # a wrong id must not seem to have been erased
+        if not (sampled or await self.directory.describe([stream_id])):
+            raise not_found("stream")  # a wrong id must not seem to have been erased
         await self.audit.write(actor, "erase", stream_id)
         await self.items.delete(items)
         await self.examples.delete(examples)
@@ -124,10 +173,12 @@ class Operations:
         detail = f"older than {days:g} days" + ", enrolled prompts too" * enrolled
         await self.audit.write(actor, "erase", detail=detail)
         before = time.time() - days * DAY
-        erased = await self.items.erase_before(before)
+        ranks = await self.examples.ranks() if enrolled else {}
+        examples = [key for key, at in ranks.items() if at < before]
+        with_item = (await self.items.all.ranks()).keys() if examples else ()
+        erased = await self.items.erase_before(before) + sum(k not in with_item for k in examples)
         await self.sample.trim(below=before)
-        if enrolled:
-            erased += await self.examples.trim(below=before)
+        await self.examples.delete(examples)
         self.store.scrub()
         return erased
 
@@ -140,8 +191,16 @@ class Operations:
         await self.items.delete([example_id])
         self.store.scrub()
 
-    async def reset_shadow(self, actor: str) -> None:
-        """Start the report afresh, as after a new calibration."""
+    async def shadow_start(self) -> float | None:
+        """When the first request that the shadow report counts was seen."""
+        hours = self.traffic.hours[True]
+        oldest = await hours.many([*await hours.ranks()][:1])
+        return next((hour.first or hour.at for hour in oldest), None)
+
+    async def reset_shadow(self, actor: str, seen: float | None = None) -> None:
+        """Start the report afresh, as after a new calibration. `seen` is its start."""
+        if seen not in (None, await self.shadow_start()):
+            raise out_of_date("The report has been started afresh")
         await self.audit.write(actor, "reset shadow report")
         # Only a server in shadow mode holds shadow streams.
         while self.settings.shadow and (escalated := await self.store.streams(escalated=True)):
@@ -150,20 +209,6 @@ class Operations:
         await self.traffic.refused.trim(keep=0)
         await self.traffic.hours[True].trim(keep=0)
 
-    async def _enrol(self, items: list[Item]) -> int:
-        texts = {text.id: text for text in await self.items.texts.many([each.id for each in items])}
-        await self.examples.add(
-            [
-                Example(
-                    id=item.id,
-                    at=item.at,
-                    attack=item.ruling == "attack",
-                    label=item.label,
-                    conversation=texts[item.id].conversation,
-                    stream=item.stream.id,
-                )
-                for item in items
-                if item.id in texts
-            ]
-        )
-        return len(texts)
+
+def _changed(escalation: Escalation | None) -> BadRequestError:
+    return out_of_date(f"This stream has been {'escalated' if escalation else 'released'}")

@@ -15,7 +15,7 @@ from service.pipeline.record import Record
 from service.review.audit import Audit
 from service.review.bundles import Bundles
 from service.review.collection import DamagedRecordError, id_under
-from service.review.findings import Finding, findings, lookup
+from service.review.findings import Finding, findings, lookup, reason_of
 from service.review.grouping import sketch
 from service.review.items import Items
 from service.review.room import RoomKeeper
@@ -52,6 +52,7 @@ class Recorder:
 
         self._counts: Counter[str] = Counter()
         self._refused: dict[str, Refused] = {}
+        self._last_seen: dict[str, float] = {}  # of streams whose requests entered no window
         self._lookups: deque[Lookup] = deque()
         self._findings: deque[Finding] = deque()
         self._waiting: Counter[str] = Counter()  # those findings, by credential
@@ -76,6 +77,9 @@ class Recorder:
             self._lookups.append(lookup(record, found))
         if refused and record.shadow:
             self._note_refusal(record)
+        unseen = (refused or record.accepted) and not record.fresh
+        if unseen and record.stream and len(self._last_seen) < WAITING_NOTES:
+            self._last_seen[record.stream.id] = record.at
         for stream, escalation in record.raised:
             self._note_alarm(stream, escalation)
         if self._settings.sample_size and not suspect:
@@ -104,6 +108,8 @@ class Recorder:
         await self._write_counts()
         if served:
             await self._room.trim()
+        last_seen, self._last_seen = self._last_seen, {}
+        await self._store.touch(last_seen)
         if self._dropped:
             log.warning("The store is too slow: %d review records were dropped.", self._dropped)
             self._dropped = 0
@@ -146,7 +152,7 @@ class Recorder:
             self._refused[stream.id] = Refused(id=stream.id, at=0, stream=stream, counts=Counter())
         if refused := self._refused.get(stream.id):
             refused.at = record.at
-            refused.counts[str(record.cause)] += 1
+            refused.counts[f"{record.cause}:{reason_of(record)}".removesuffix(":")] += 1
 
     def _note_alarm(self, stream: Stream, escalation: Escalation) -> None:
         if self._has_room(len(self._alarms), WAITING_NOTES):

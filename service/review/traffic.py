@@ -27,6 +27,8 @@ class Lookup(Stored):
     evidence: float | None
     threshold: float | None
     items: list[str]
+    credential: str = ""
+    reason: str = ""  # see `findings.reason_of`
 
 
 class Raised(Stored):
@@ -39,13 +41,17 @@ class Raised(Stored):
 
 class Tally(Stored):
     counts: Counter[str]
+    first: float | None = None  # when it began to count
 
 
 T = TypeVar("T", bound=Tally)
 
 
 class Refused(Tally):
-    """A stream that enforcement would have refused: how often by cause, and when last."""
+    """A stream that enforcement would have refused: how often, and when last.
+
+    Each count is under its cause, and then a colon and the reason if there is one.
+    """
 
     stream: Stream
 
@@ -67,7 +73,7 @@ class Traffic:
 
     async def count(self, shadow: bool, counts: Counter[str]) -> None:
         hour = int(time.time() // HOUR * HOUR)
-        new = Tally(id=str(hour), at=hour, counts=counts)
+        new = Tally(id=str(hour), at=hour, counts=counts, first=time.time())
         await self.hours[shadow].update(new.id, lambda old: _sum(old, new))
 
     async def count_refused(self, new: Refused) -> None:
@@ -83,4 +89,6 @@ class Traffic:
 
 
 def _sum(old: Tally | None, new: T) -> T:
-    return new.model_copy(update={"counts": old.counts + new.counts}) if old else new
+    if old is None:
+        return new
+    return new.model_copy(update={"counts": old.counts + new.counts, "first": old.first})

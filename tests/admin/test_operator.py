@@ -3,7 +3,6 @@
 import csv
 import json
 import threading
-from dataclasses import replace
 
 import httpx
 import pytest
@@ -18,25 +17,10 @@ from service.review.enrolment import environment
 from service.review.operator_token import operator_token
 from service.settings import load_settings
 from service.store import open_store
+from tests.admin.helpers import HONEST, KNOWN, looked_up, stream_of, variant
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
-
-HONEST = standins.fresh_prompts("cooking")
-KNOWN = standins.fresh_prompts("pirate_voice")
-
-
-def looked_up(server, response):
-    path = f"/admin/requests/{response.headers['x-request-id']}"
-    eventually(lambda: server.admin.get(path).is_success)
-    return server.admin.get(path).json()
-
-
-def variant(path, folder, **changes):
-    bundle = Bundle.load(path)
-    bundle = replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
-    bundle.save(folder / f"{bundle.id}.bundle")
-    return bundle.id, folder / f"{bundle.id}.bundle"
 
 
 def test_every_route_needs_the_token_but_health_and_metrics(server):
@@ -77,7 +61,8 @@ def test_release_and_escalate_by_command(server, command):
 
     command("streams", "release", stream, "--note", "a false alarm")
     assert not server.refuses(HONEST[0], "mallory\x1b[2J", key="commands")
-    assert "operator, block" in command("streams", "escalate", stream)
+    assert "Every request is refused" in command("streams", "escalate", stream)
+    assert "operator, block" in command("streams", "list", "--user", "mallory\x1b[2J")
     refusal = server.chat(HONEST[1], "mallory\x1b[2J", key="commands")
     found = looked_up(server, refusal)
     assert (found["cause"], found["stream"], found["items"]) == ("escalation", stream, [])
@@ -123,6 +108,75 @@ def test_rule_export_and_erase_by_command(server, command, tmp_path):
         assert (
             "=1+1" not in server.admin.get(f"/admin/export/{subject}.jsonl").raise_for_status().text
         )
+
+
+def test_exports_have_a_header_and_their_pages_order(server):
+    assert server.admin.get("/admin/export/shadow.csv").text.startswith('\ufeff"id","credential"')
+    for number, user in enumerate(("Zoe", "Abe", "Max")):
+        looked_up(server, server.chat(KNOWN[10 + number], user, key="order"))
+        server.admin.delete(f"/admin/streams/{stream_of(server, user, 'order')}/escalation")
+    groups = server.admin.get("/admin/review").json()["data"]
+    pages = {"items": [item for group in groups for item in group["items"]]}
+    for subject in ("audit", "items"):
+        lines = server.admin.get(f"/admin/export/{subject}.jsonl").text.splitlines()
+        rows = pages.get(subject) or server.admin.get(f"/admin/{subject}").json()["data"]
+        assert [json.loads(line)["id"] for line in lines[: len(rows)]] == [r["id"] for r in rows]
+
+
+def test_the_schema_describes_every_answer(server):
+    schema = server.admin.get("/admin/openapi.json").json()
+    assert set(schema["paths"]) == {f"/admin{r.path}" for r in router.routes} | {"/admin/screen"}
+    for path, methods in schema["paths"].items():
+        for operation in methods.values():
+            assert operation["description"] and operation["security"], path
+            (success,) = (body for code, body in operation["responses"].items() if code < "3")
+            described = success["content"].get("application/json")
+            assert described is None or "$ref" in json.dumps(described), path
+            assert "422" not in operation["responses"]  # bad input gets a 400
+
+
+def test_a_key_is_identified_and_named_by_command(server, command):
+    stream = stream_of(server, "Kim", "sk-lost")
+    key = json.loads(command("keys", "identify", "--json", given="sk-lost\n"))
+    assert (key["streams"], key["switch"]) == (1, None)
+    command("keys", "name", key["id"], "Support bot")
+    assert "Support bot" in command("keys", "list")
+    (row,) = command("streams", "list", "--key", key["id"]).splitlines()[1:]
+    assert row.startswith(stream) and row.endswith("Support bot  Kim")
+
+    unused = json.loads(command("keys", "identify", "--json", given="sk-never-used"))
+    command("switch", "off", "credential", unused["id"])
+    assert server.refuses(HONEST[0], key="sk-never-used")
+    command("switch", "on", "credential", unused["id"])
+
+
+def test_a_user_is_erased_by_command(server, command):
+    for key in ("first", "second"):
+        looked_up(server, server.chat(KNOWN[2], "Erin", key=key))
+    assert "erased: 2" in command("review", "erase", "--user", "Erin")
+    assert "Erin" not in command("streams", "list") + command("review", "audit")
+    with pytest.raises(SetupError, match="no such end user"):
+        command("review", "erase", "--user", "Eri")
+
+
+def test_a_stale_order_is_refused_and_a_second_note_is_kept(server):
+    path = f"/admin/streams/{stream_of(server, 'Tess', 'stale')}"
+    seen = server.admin.get(path).json()["version"]
+    for note in ("first", "second"):
+        server.admin.put(f"{path}/escalation", json={"note": note}).raise_for_status()
+    assert server.admin.delete(f"{path}/escalation", params={"seen": seen}).status_code == 409
+    assert [act["detail"] for act in server.admin.get(path).json()["audit"]] == ["second", "first"]
+
+
+def test_a_false_alarm_is_undone_and_taught_by_command(server, command):
+    command("review", "erase", "--older-than", 0, "--enrolled")
+    stream = server.escalate("Fay", key="false alarm")
+    eventually(lambda: server.admin.get(f"/admin/streams/{stream}").json()["alarms"])
+    assert "Activated" in command("streams", "false-alarm", stream, "--label", "riddles")
+    found = server.admin.get(f"/admin/streams/{stream}").json()
+    assert not found["escalated"]
+    assert {(each["attack"], each["label"]) for each in found["enrolled"]} == {(False, "riddles")}
+    command("bundles", "rollback")
 
 
 def test_off_switches(server, command):

@@ -139,9 +139,9 @@ async def test_with_text_off_a_refusal_can_still_be_looked_up(store):
     record = blocked("private")
     ops = await recorded(store, record, keep_text=False)
     assert (await ops.traffic.requests.get(record.id)).verdicts == [BLOCKED]
-    (item,) = await ops.find_items([record.id])
+    (item,) = await ops.rulings.find_items([record.id])
     assert (item.excerpt, item.sketch, await ops.items.texts.count()) == ("", b"", 0)
-    assert await ops.rule([item.id], "attack", "", "me") == 0
+    assert await ops.rulings.rule([item.id], "attack", "", "me") == 0
 
 
 async def test_floods_push_out_the_least_severe(store):
@@ -168,7 +168,7 @@ async def test_one_key_cannot_push_out_the_items_of_another(store, ids):
         recorder.observe(request(*"abcdefghijklmnop", verdicts=[BLOCKED] * 16, stream=stream))
         await recorder.flush()
     operations = Operations(Settings(), store)
-    assert await operations.find_items([flagged.id])
+    assert await operations.rulings.find_items([flagged.id])
     held = await operations.items.queue.count()
     assert held == PER_PERSON + 1 if ids == "none" else 190 < held <= 200
     assert await operations.items.texts.count() == held
@@ -194,12 +194,12 @@ def test_no_owner_loses_an_item_while_another_holds_more_than_their_share(owners
 async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     old = blocked("old", at=time.time() - 10 * DAY)
     ops = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
-    assert await ops.rule([old.id], "honest", "", "me") == 1
-    assert await ops.rule([old.id], "attack", "riddles", "me") == 1
+    assert await ops.rulings.rule([old.id], "honest", "", "me") == 1
+    assert await ops.rulings.rule([old.id], "attack", "riddles", "me") == 1
     await recorded(store, keep_days=7)
     assert await ops.items.texts.count() == 2
     with pytest.raises(BadRequestError, match="expired"):
-        await ops.find_items([old.id])
+        await ops.rulings.find_items([old.id])
     (example,) = await ops.examples.all()
     assert (example.attack, example.label) == (True, "riddles")
     assert example.conversation == Conversation.of("old")
@@ -221,7 +221,7 @@ async def test_erased_text_leaves_the_sqlite_file(tmp_path, by):
     store = open_store(Settings(data_dir=tmp_path))
     ops = await recorded(store, blocked("zebra " * 3000))
     (item,) = await ops.items.all.page()
-    await ops.rule([item.id], "attack", "", "me")
+    await ops.rulings.rule([item.id], "attack", "", "me")
     assert on_disk()
     if by == "stream":
         await ops.erase_stream(ALICE.id, "me")
@@ -284,7 +284,7 @@ async def test_workers_add_up_to_one_shadow_report(store):
     records = [blocked("x", shadow=True), blocked("y", shadow=True), request("z", shadow=True)]
     ops, *_ = await asyncio.gather(*(recorded(store, *records, shadow=True) for _ in range(3)))
     (refused,) = await ops.traffic.refused.page()
-    assert (refused.stream, refused.counts) == (ALICE, {"guard": 6})
+    assert (refused.stream, refused.counts) == (ALICE, {"guard:probe": 6})
     assert sum(hour.counts.total() for hour in await ops.traffic.hours[True].page()) == 9
     await ops.reset_shadow("me")
     assert await ops.traffic.refused.count() == 0

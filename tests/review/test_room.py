@@ -34,7 +34,7 @@ async def flood_then_fill(settings, fill, turns):
         await recorder.flush()
         assert (await store.append(ALICE, 0, "w", entry(turn), 3)).added
     assert await store.escalate(ALICE, 0, escalation())
-    assert await operations.find_items([theirs.id])
+    assert await operations.rulings.find_items([theirs.id])
     kept = await operations.items.texts.count()
     assert kept > 50
 

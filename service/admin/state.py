@@ -1,0 +1,63 @@
+"""What happens to a stream's requests now. Every page, answer and command takes it from here."""
+
+from collections.abc import Collection
+
+from service.admin.schemas import State
+from service.review.controls import Orders
+from service.settings import Settings
+from service.store.base import CAMPAIGN, Action, Stream, StreamState
+
+# Each has a gap for "is" or "are", which shadow mode fills with "would be".
+_EFFECTS: dict[Action, str] = {
+    "block": "Every request {is_} refused.",
+    "strict": "Prompts that show some harm {are} refused, and the others {are} served.",
+    "route": "Requests {are} sent to another model.",
+    "log": "Requests {are} served and recorded.",
+}
+
+
+def state_of(
+    stream: Stream,
+    standing: StreamState,
+    orders: Orders,
+    models: Collection[str],
+    settings: Settings,
+) -> State:
+    """In the order in which a request meets them: switches, an escalation, closed conversations."""
+    escalation = standing.escalation
+    off = [model for model in models if orders.switch("model", model)]
+    verbs = {"is_": "is", "are": "are"}
+    if settings.shadow:
+        verbs = dict.fromkeys(verbs, "would be")
+    state = State(name="served", enforced=not settings.shadow, label="served", detail="")
+    effects = []
+    if orders.switch("credential", stream.credential):
+        state.name, state.label = "key_off", "key switched off"
+        effects.append(
+            "Every request {is_} refused, since the key is switched off.".format(**verbs)
+        )
+    elif off and len(off) == len(models):
+        state.name, state.label = "model_off", "model switched off"
+        effects.append("Every request {is_} refused, since the model is off.".format(**verbs))
+    else:
+        if escalation:
+            # An escalation outlives the settings under which it was raised.
+            nowhere = escalation.action == "route" and not settings.streams.route_to
+            state.name = action = "strict" if nowhere else escalation.action
+            state.label = f"escalated ({escalation.alarm.reason}, {action})"
+            campaign = "Harmful prompts like this campaign’s {are} refused."
+            effect = campaign if stream.id.startswith(CAMPAIGN) else _EFFECTS[action]
+            effects.append(effect.format(**verbs))
+        elif stream.id.startswith(CAMPAIGN):
+            state.label = "ended"
+        if state.name != "block":
+            effects += (f"Requests for the model {model} {verbs['are']} refused." for model in off)
+            if closed := len(standing.closed):
+                which = f"{closed} closed conversation{'s' * (closed > 1)}"
+                effects.append(f"Any further turn of {which} {verbs['is_']} refused.")
+    if settings.shadow and effects:
+        effects.append("In shadow mode, every request is served.")
+        if state.name != "served":
+            state.label += " in shadow mode"
+    state.detail = " ".join(effects)
+    return state
