@@ -304,9 +304,14 @@ class Status(Answer):
     streams: int
     escalated: int
     waiting: int
+    rulings: int
+    """Prompts that are kept to learn from."""
     enrolled: int
+    """Prompts that the bundle now serving was taught. With several models, the fewest."""
     sampled: int
     bundles: dict[str, str]
+    bundles_waiting: dict[str, str]
+    """New start-up bundles that have yet to be taught, by model."""
     switches: list[Switch]
     hours: list[Hour]
 

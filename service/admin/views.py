@@ -10,6 +10,7 @@ from service.admin.callers import Callers, caller_of
 from service.admin.operations import ServerOperations
 from service.admin.schemas import MOST_IDS, Listing
 from service.review.audit import Act
+from service.review.bundles import prompts_taught
 from service.review.errors import not_found
 from service.review.examples import Example
 from service.review.grouping import group
@@ -175,22 +176,26 @@ async def shadow_report(ops: ServerOperations, offset: int, limit: int) -> schem
 
 async def status(ops: ServerOperations) -> schemas.Status:
     runtime, shadow, counts = ops.runtime, ops.settings.shadow, await ops.store.counts()
+    orders = await runtime.controls.poll()
     return schemas.Status(
         shadow=shadow,
         problems=runtime.problems(),
         streams=counts.streams,
         escalated=counts.escalated,
         waiting=await ops.items.queue.count(),
-        enrolled=await ops.examples.count(),
+        rulings=await ops.examples.count(),
+        enrolled=min((prompts_taught(b.manifest) for b in runtime.bundles.values()), default=0),
         sampled=await ops.sample.count(),
         bundles={model: bundle.id for model, bundle in runtime.bundles.items()},
-        switches=(await runtime.controls.poll()).switches,
+        bundles_waiting={m: orders.waiting[m] for m in runtime.bundles if m in orders.waiting},
+        switches=orders.switches,
         hours=[*map(schemas.Hour.model_validate, await ops.traffic.hours[shadow].page(0, 24))],
     )
 
 
 async def bundles(ops: ServerOperations) -> list[schemas.BundleVersion]:
-    histories = (await ops.runtime.controls.poll()).history.values()
+    stored = (await ops.runtime.controls.poll()).history
+    histories = [stored[model] for model in ops.runtime.bundles if model in stored]
     active = {history[-1] for history in histories}
     previous = {key for history in histories for key in history[-2:-1]}
     return [

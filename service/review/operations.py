@@ -8,6 +8,7 @@ from detector.base import Alarm
 from service.errors import BadRequestError
 from service.review.audit import Audit
 from service.review.directory import Directory
+from service.review.erasures import Erasures
 from service.review.errors import conflict, not_found, out_of_date
 from service.review.examples import Examples
 from service.review.items import Items
@@ -160,6 +161,7 @@ class Operations:
         if not (sampled or await self.directory.describe([stream_id])):
             raise not_found("stream")  # a wrong id must not seem to have been erased
         await self.audit.write(actor, "erase", stream_id)
+        await Erasures(self.store).note(stream_id)
         await self.items.delete(items)
         await self.examples.delete(examples)
         await self.sample.delete(sampled)

@@ -15,6 +15,7 @@ from service.pipeline.record import Record
 from service.review.audit import Audit
 from service.review.bundles import Bundles
 from service.review.collection import DamagedRecordError, id_under
+from service.review.erasures import Erasures
 from service.review.findings import Finding, findings, lookup, reason_of
 from service.review.grouping import sketch
 from service.review.items import Items
@@ -99,6 +100,7 @@ class Recorder:
 
     async def flush(self) -> None:
         """Nothing leaves a queue until it is written, or turns out not to be writable."""
+        await self._drop_erased()
         alarms = len(self._alarms)  # those whose prompts are written before them
         served = bool(self._counts)  # any request may have taken room
         await self._write_findings()
@@ -122,6 +124,7 @@ class Recorder:
         await self._sample.trim(below=before)
         await self._traffic.expire(before, settings.max_requests)
         await Audit(self._store).trim(below=now - settings.audit_days * DAY)
+        await Erasures(self._store).trim(below=now - DAY)
         await Bundles(self._store).prune()
         await self._store.sweep()
         self._sampled_enough.clear()
@@ -182,6 +185,26 @@ class Recorder:
                 states=PackedStates.of(record.states),
             )
             self._samples.append(entry)
+
+    async def _drop_erased(self) -> None:
+        """Of a stream that was erased meanwhile, only alarms are written, without the id."""
+        streams = [each.item.stream.id for each in self._findings] + list(self._refused)
+        streams += [each.stream.id for each in self._alarms] + [s.stream for s in self._samples]
+        erased: dict[str, float] = {}
+        with _skipping_damage():
+            erased = await Erasures(self._store).times(streams)
+        if not erased:
+            return
+
+        def kept(stream_id: str, at: float) -> bool:
+            return at > erased.get(stream_id, 0)
+
+        self._findings = deque(f for f in self._findings if kept(f.item.stream.id, f.item.at))
+        self._samples = deque(each for each in self._samples if kept(each.stream, each.at))
+        self._refused = {key: each for key, each in self._refused.items() if kept(key, each.at)}
+        for raised in self._alarms:
+            if not kept(raised.stream.id, raised.at):
+                raised.stream = replace(raised.stream, user=None)
 
     async def _write_findings(self) -> None:
         if not self._findings:

@@ -20,7 +20,7 @@ SPACES = "live", "shadow"  # shadow mode has streams of its own
 
 # Small collections that the operator needs in order to mend a full store. These are written even
 # then, as are escalations, releases and deletions.
-ESSENTIAL = frozenset({"audit", "controls", "secrets", "sessions"})
+ESSENTIAL = frozenset({"audit", "controls", "erasures", "secrets", "sessions"})
 FREE_ROOM = "`persist3 review erase --older-than DAYS` frees what review text takes."
 
 # Newest first, but for "expiring", where the soonest comes first.

@@ -70,7 +70,8 @@ def test_what_was_taught_carries_over_to_a_new_bundle(
 
     def active():
         rows = proxy.admin.get("/admin/bundles").json()["data"]
-        return next(row for row in rows if row["id"] == status()["bundles"][next_model])
+        (only,) = (row for row in rows if row["active"])
+        return only
 
     def restart_with(path):
         proxy.stop()
@@ -91,13 +92,14 @@ def test_what_was_taught_carries_over_to_a_new_bundle(
         assert done.returncode == 0, done.stdout + done.stderr
 
         restart_with(new_file)
-        if next_model == MODEL:  # the earlier bundle serves meanwhile
-            assert status()["enrolled"] == len(ATTACKS)
+        if (meanwhile := status())["bundles_waiting"]:  # only the same model's bundle can serve
+            assert meanwhile["enrolled"] == len(ATTACKS) * (next_model == MODEL)
         eventually(lambda: not proxy.metric("persist3_bundle_waiting"), 120)
         eventually(lambda: active()["manifest"]["recipe"]["max_rows"] == 999)
         eventually(lambda: active()["actor"] == "enrol")
-        assert status()["enrolled"] == len(ATTACKS)
         taught = active()["id"]
+        eventually(lambda: status()["bundles"] == {next_model: taught})
+        assert status()["enrolled"] == status()["rulings"] == len(ATTACKS)
         if next_model == MODEL:
             restart_with(invented_bundle)
             assert status()["bundles"] == {MODEL: taught}

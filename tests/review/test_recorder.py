@@ -243,6 +243,19 @@ async def test_an_erased_id_leaves_the_sqlite_file(tmp_path):
     await store.close()
 
 
+async def test_what_a_worker_still_held_of_an_erased_person_is_not_stored(store):
+    recorder, operations = Recorder(Settings(), store), Operations(Settings(), store)
+    await store.escalate(ALICE, 0, escalation())
+    recorder.observe(blocked("before", raised=[(ALICE, escalation())], shadow=True))
+    recorder.observe(blocked("bob's", stream=BOB))
+    await operations.erase_stream(ALICE.id, "me")
+    recorder.observe(blocked("after"))
+    await recorder.flush()
+    assert {excerpt for _, excerpt in await waiting(operations)} == {"bob's", "after"}
+    assert [raised.stream.user for raised in await operations.traffic.alarms.page()] == [None]
+    assert await operations.traffic.refused.count() == 0
+
+
 async def test_erased_text_leaves_the_append_only_file(tmp_path):
     def on_disk():
         with suppress(FileNotFoundError):  # a rewrite replaces the files
