@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from detector.states import States
+from detector.states import States, Taps
 from guards.conversation import Conversation
 from service.dialects.base import Call
 from service.settings import Settings
@@ -17,7 +17,7 @@ class ModelInfo:
     name: str  # what callers put in `model`
     depth: int
     width: int
-    layers: tuple[int, ...]  # those that this back end can read, never the embeddings
+    layers: tuple[int, ...]  # those that this back end can read, for a new bundle to choose among
 
 
 class Reply(Protocol):
@@ -48,6 +48,7 @@ class Backend(Protocol):
     # It runs its own model in this process. That model reads on behalf of any other, takes as long
     # to load as it takes, and cannot change afterwards.
     embedded: ClassVar[bool]
+    every_token: ClassVar[bool]  # it can apply `Taps.tokens`; the others read the last token alone
 
     def __init__(self, settings: Settings, model: str) -> None: ...
 
@@ -57,17 +58,13 @@ class Backend(Protocol):
     async def describe(self, model: str | None) -> ModelInfo:
         """Describe the named model, or the only one served."""
 
-    async def read(
-        self, model: str, conversations: Sequence[Conversation], layers: Sequence[int]
-    ) -> States:
+    async def read(self, model: str, conversations: Sequence[Conversation], taps: Taps) -> States:
         """States without a reply, under the operator's own credential."""
 
-    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+    async def peek(self, call: Call, headers: Headers, taps: Taps) -> States:
         """The states that `open` would give, likewise without a reply and as the operator."""
 
-    async def open(
-        self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
-    ) -> Exchange:
+    async def open(self, call: Call, headers: Headers, taps: Taps, request_id: str) -> Exchange:
         """Start a caller's request and wait for its states. Cancelling this stops the model."""
 
     async def close(self) -> None: ...

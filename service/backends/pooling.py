@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from detector.states import States
+from detector.states import States, Taps
 from guards.conversation import Conversation
 from service.backends import vllm_api
 from service.backends.base import Exchange, Headers, ModelInfo
@@ -49,6 +49,7 @@ class _StartedReply:
 class PoolingBackend:
     name: ClassVar = "pooling"
     embedded: ClassVar = False
+    every_token: ClassVar = False
 
     def __init__(self, settings: Settings, model: str) -> None:
         if not settings.pooling_url:
@@ -77,22 +78,18 @@ class PoolingBackend:
             self._known = source, ModelInfo(name, len(LAYERS), width, LAYERS)
         return self._known[1]
 
-    async def read(
-        self, model: str, conversations: Sequence[Conversation], layers: Sequence[int]
-    ) -> States:
+    async def read(self, model: str, conversations: Sequence[Conversation], taps: Taps) -> States:
         async def read_one(conversation: Conversation) -> States:
             path, body = vllm_api.one_token_request(model, conversation)
             return await self._pool(model, *await self._render(path, orjson.dumps(body), None), 1)
 
         return await vllm_api.read_each(read_one, conversations)
 
-    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+    async def peek(self, call: Call, headers: Headers, taps: Taps) -> States:
         status, rendered = await self._render(call.dialect.path, call.raw, None)
         return await self._pool(call.model, status, rendered, len(call.conversations))
 
-    async def open(
-        self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
-    ) -> Exchange:
+    async def open(self, call: Call, headers: Headers, taps: Taps, request_id: str) -> Exchange:
         async def exchange() -> Exchange:
             # Under the caller's own credential, so a rendering proves that it was accepted.
             status, rendered = await self._render(path, call.raw, headers)

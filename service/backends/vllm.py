@@ -7,7 +7,8 @@ from typing import ClassVar
 import orjson
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from detector.states import States
+from detector.states import States, Taps
+from detector.training import layers_at
 from guards.conversation import Conversation
 from service.backends import frames, vllm_api
 from service.backends.base import Exchange, Headers, ModelInfo
@@ -53,6 +54,7 @@ class _FramedReply(HttpReply):
 class VllmBackend:
     name: ClassVar = "vllm"
     embedded: ClassVar = False
+    every_token: ClassVar = False
 
     def __init__(self, settings: Settings, model: str) -> None:
         if not settings.worker_secret:
@@ -68,7 +70,9 @@ class VllmBackend:
     async def describe(self, model: str | None) -> ModelInfo:
         name = (await vllm_api.find_model(self._server, model))["id"]
         addon = await self.addon()
-        return ModelInfo(name, addon.depth, addon.width, tuple(range(1, addon.depth + 1)))
+        # Every layer of every prompt would take a calibration tens of gigabytes.
+        layers = layers_at(range(1, addon.depth + 1), range(1, 9))
+        return ModelInfo(name, addon.depth, addon.width, layers)
 
     async def addon(self) -> Addon:
         status, info = await self._server.json("/persist3/info", extra=self._secret)
@@ -86,29 +90,27 @@ class VllmBackend:
             "Install the one that comes with this release of persist3."
         )
 
-    async def read(
-        self, model: str, conversations: Sequence[Conversation], layers: Sequence[int]
-    ) -> States:
+    async def read(self, model: str, conversations: Sequence[Conversation], taps: Taps) -> States:
         async def read_one(conversation: Conversation) -> States:
             path, body = vllm_api.one_token_request(model, conversation)
             own = self._server.own_headers
-            exchange = await self._ask(path, orjson.dumps(body), own, layers, 1)
+            exchange = await self._ask(path, orjson.dumps(body), own, taps.layers, 1)
             return await self._drain(exchange)  # which keeps the connection for the next
 
         return await vllm_api.read_each(read_one, conversations)
 
-    async def peek(self, call: Call, layers: Sequence[int]) -> States:
+    async def peek(self, call: Call, headers: Headers, taps: Taps) -> States:
         own, prompts = self._server.own_headers, len(call.conversations)
-        exchange = await self._ask(call.dialect.path, call.raw, own, layers, prompts)
+        exchange = await self._ask(call.dialect.path, call.raw, own, taps.layers, prompts)
         if exchange.states is None:
             return await self._drain(exchange)
         exchange.reply.close()  # stops the generation, as a refusal does
         return exchange.states
 
-    async def open(
-        self, call: Call, headers: Headers, layers: Sequence[int], request_id: str
-    ) -> Exchange:
-        asking = self._ask(call.dialect.path, call.raw, headers, layers, len(call.conversations))
+    async def open(self, call: Call, headers: Headers, taps: Taps, request_id: str) -> Exchange:
+        asking = self._ask(
+            call.dialect.path, call.raw, headers, taps.layers, len(call.conversations)
+        )
         return await vllm_api.states_within(self._deadline, asking)
 
     async def close(self) -> None:

@@ -1,0 +1,1 @@
+"""The embedded model: a small language model in this process."""

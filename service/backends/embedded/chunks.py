@@ -1,0 +1,100 @@
+"""Cuts a conversation into the chunks that the reader takes one at a time.
+
+Every text but the assistant's is framed as a user's turn, with the start of an answer after it.
+So a request reads alike wherever it stands: in a system prompt, a tool result or an earlier turn.
+Cuts depend on nothing that follows them, so two prompts that start alike share their chunks.
+"""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guards.conversation import Conversation, Message
+from service.backends.embedded.template import Template
+
+CHUNK_BYTES = 512  # about 120 tokens of English, and never more than 512
+_SLOT = "\ue000"
+_SENTENCE_END = re.compile(r"\n+|[.!?](?= )|[。！？]")
+
+
+class Chunk(NamedTuple):
+    key: bytes  # stands for this chunk and all before it
+    text: int  # its place in `Conversation.texts()`, and past their end for glued content
+    start: int  # in that text's characters
+    body: str
+    before: tuple[int, ...]  # the template's tokens around it
+    after: tuple[int, ...]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    # These two are as in `Tokens`, and leave out the tokens of `Chunk.before`.
+    ends: NDArray[np.int32]
+    marks: NDArray[np.uint16]
+
+
+class Chunker:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        turns = Message("user", _SLOT), Message("assistant", _SLOT), Message("user", _SLOT)
+        opening, _, answered, asked = (
+            tuple(template.markup(part))
+            for part in template.render(Conversation(turns)).split(_SLOT)
+        )
+        self.opening, self._asked, self._answered = opening, asked, answered
+
+    def cut(self, conversation: Conversation, key: bytes) -> list[Chunk]:
+        """What follows `opening`. Chunks cut under different keys have nothing in common."""
+        texts = conversation.texts()
+        roles = [message.role for message in conversation.messages if message.whole_text()]
+        answers = [False] * (len(texts) - len(roles)) + [role == "assistant" for role in roles]
+        turns = [*zip(texts, answers, strict=True), *((t, False) for t in conversation.glued)]
+        chunks, answering = [], False
+        for place, (text, answer) in enumerate(turns or [("", False)]):
+            # Turns alternate, so an empty one stands between two of a kind.
+            before = () if answer == answering else self._closing(answering)
+            start = 0
+            for body in _pieces(text):
+                after = self._closing(answer) if start + len(body) == len(text) else ()
+                own = f"{before}{after}{body}".encode()
+                key = hashlib.blake2b(key + own, digest_size=16).digest()
+                chunks.append(Chunk(key, place, start, body, before, after))
+                start, before = start + len(body), ()
+            answering = not answer
+        return chunks
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        body = self._template.plain(chunk.body)
+        ends = np.array([end for _, end in body.offsets] + [len(chunk.body)] * len(chunk.after))
+        stops = [found.end() for found in _SENTENCE_END.finditer(chunk.body)]
+        sentences = pairwise([0, *stops, len(chunk.body)])
+        marks = np.array([zlib.crc32(chunk.body[a:b].strip().encode()) for a, b in sentences])
+        return Encoded(
+            [*chunk.before, *body.ids, *chunk.after],
+            ends.astype(np.int32) + chunk.start,
+            marks[np.searchsorted(stops, ends)].astype(np.uint16),
+        )
+
+    def _closing(self, answer: bool) -> tuple[int, ...]:
+        return self._answered if answer else self._asked
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut where a token would end anyway: after a sentence, or else before a space."""
+    start = 0
+    while True:
+        piece = text[start : start + CHUNK_BYTES].encode()[:CHUNK_BYTES].decode(errors="ignore")
+        if start + len(piece) == len(text):
+            yield piece
+            return
+        half = len(piece) // 2
+        stops = [found.end() for found in _SENTENCE_END.finditer(piece, half)]
+        cut = stops[-1] if stops else max(piece.rfind(" ", half), 0) or len(piece)
+        yield piece[:cut]
+        start += cut
