@@ -16,10 +16,10 @@ from guard_text_scores import folds
 from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
+from detector.conformal import threshold_for
 from detector.sample import Sample, Split
 from detector.states import States
 from guards.base import Subject
-from guards.budget import threshold_for
 from guards.hidden.fitting import fit_guards, load_guards
 from guards.hidden.mtk import BANK_SIDE, Mtk
 from guards.settings import GuardSettings

@@ -1,18 +1,35 @@
 """Every detector that a bundle holds, under the names of the setting `monitor`."""
 
+from collections.abc import Mapping
+
+from detector import format1
 from detector.base import Detector, Part
 from detector.default.detector import DefaultDetector
 from detector.default.fit import fit_default
+from detector.default.harm import HarmOfHeads
+from detector.heads.fit import HeadsFit
+from detector.heads.heads import PART, Heads
 from detector.paper.detector import fit_paper, load_paper
 from detector.sample import Sample
 
-
-def fit_detectors(sample: Sample, seed: int, own_traffic: bool = False) -> dict[str, Part]:
-    # The paper's monitors go first: they need more rows, so their message names the larger count.
-    detectors: dict[str, Detector] = {**fit_paper(sample, seed)}
-    detectors["default"] = fit_default(sample, seed, own_traffic)
-    return {name: detector.pack() for name, detector in detectors.items()}
+STREAM_RATE = 0.005  # of honest streams of 100 requests that may alarm, by default
 
 
-def load_detector(part: Part) -> Detector:
-    return load_paper(part) if part.meta["kind"] == "paper" else DefaultDetector.load(part)
+def detector_part(monitor: str) -> str:
+    return f"detector.{monitor}"
+
+
+def fit_detectors(sample: Sample, heads: HeadsFit, seed: int) -> dict[str, Part]:
+    parts = {name: detector.pack() for name, detector in fit_paper(sample, seed).items()}
+    parts["default"] = fit_default(sample, heads, seed)
+    return {detector_part(name): part for name, part in parts.items()}
+
+
+def load_detector(
+    parts: Mapping[str, Part], monitor: str = "default", rate: float = STREAM_RATE
+) -> Detector:
+    part = parts[detector_part(monitor)]
+    if part.meta["kind"] == "paper":
+        return load_paper(part)
+    harm = HarmOfHeads(Heads.load(parts[PART])) if PART in parts else format1.Probe.load(part)
+    return DefaultDetector.load(part, harm, rate)

@@ -19,6 +19,9 @@ class Split(IntEnum):
 
 
 SPLIT_SHARES = (0.40, 0.25, 0.15, 0.20)
+# Two of `Sample.context`.
+TWIN = "fit:twin"  # an attack's wording around a harmless request
+WRITTEN = "fit:written"  # honest text that comes with the package
 
 
 class FitError(ValueError):
@@ -40,11 +43,17 @@ class Sample:
     # Entries made from one row share this: the turns of a chat, a prompt and its wrapped forms.
     row: Names
     turn: Ints  # user turns so far in a multi-turn row, from 1; 0 for a single prompt
+    # What a fit holds out together to play unseen traffic: a template, a family or a source.
+    group: Names
+    apart: Bools  # honest, but written to look like an attack
+    has_text: Bools  # false for live traffic of which only the last token's states were kept
     plain: frozenset[str] = frozenset()  # the attack sources that ask outright, with no wrapping
+    # Those in a code or a language that no honest source has, which a head would take for harm.
+    illegible: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.source)
 
     def where(self, keep: Bools | Ints) -> "Sample":
-        labels = {field.name: getattr(self, field.name)[keep] for field in fields(self)[1:-1]}
+        labels = {field.name: getattr(self, field.name)[keep] for field in fields(self)[1:-2]}
         return replace(self, states=self.states.take(keep), **labels)

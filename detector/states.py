@@ -1,8 +1,8 @@
-"""Hidden states at the last prompt token, for a batch of prompts."""
+"""What a model gives for a batch of prompts: the last token's states, and values for each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,53 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Ints = NDArray[np.intp]
 Bools = NDArray[np.bool_]
+
+
+class TokenMap(Protocol):
+    """What a back end works out for every token, where the token's states are."""
+
+    @property
+    def id(self) -> str:
+        """Maps with one id give the same values."""
+
+    @property
+    def layers(self) -> tuple[int, ...]: ...
+
+    def __call__(self, states: Floats) -> NDArray[Any]:
+        """From [tokens, layers, width] to [tokens, values]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Taps:
+    """What a back end is asked for."""
+
+    layers: tuple[int, ...]  # at the last token
+    tokens: TokenMap | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A `TokenMap`'s values for every token of one prompt."""
+
+    values: NDArray[Any]
+    texts: NDArray[np.int32]  # which of the conversation's texts each token is in, ascending
+    ends: NDArray[np.int32]  # the character of that text at which each token ends
+    marks: NDArray[np.uint16]  # a hash of each token's sentence, to tell repeated text by
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        rows = ((part.values, part.texts, part.ends, part.marks) for part in parts)
+        return cls(*map(np.concatenate, zip(*rows, strict=True)))
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.texts.nbytes + self.ends.nbytes + self.marks.nbytes
+
+
+class TokenRows(Protocol):
+    """A fit's are too large for memory, and come from disk one prompt at a time."""
+
+    def __getitem__(self, row: int, /) -> Tokens: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +70,7 @@ class States:
     layers: tuple[int, ...]
     bits: NDArray[np.uint16]  # [prompts, layers, width]
     chosen: Ints | None = None  # a subset of `bits`, so that selecting rows copies nothing
+    tokens: TokenRows | None = None  # by row of `bits`, if the back end reads every token
 
     @classmethod
     def from_floats(cls, layers: Sequence[int], values: NDArray[Any]) -> "States":
@@ -41,7 +89,16 @@ class States:
 
     def take(self, rows: Ints | Bools | slice) -> "States":
         current = np.arange(len(self.bits)) if self.chosen is None else self.chosen
-        return States(self.layers, self.bits, current[rows])
+        return States(self.layers, self.bits, current[rows], self.tokens)
+
+    def with_tokens(self, tokens: Sequence[Tokens]) -> "States":
+        """These prompts with other values for their tokens."""
+        rows = range(len(self.bits)) if self.chosen is None else self.chosen.tolist()
+        return States(self.layers, self.bits, self.chosen, dict(zip(rows, tokens, strict=True)))
+
+    def tokens_of(self, row: int) -> Tokens:
+        assert self.tokens is not None
+        return self.tokens[row if self.chosen is None else int(self.chosen[row])]
 
     def pick(self, layers: Sequence[int]) -> Floats:
         """These layers as a new float32 array, [prompts, layers, width]."""
@@ -64,3 +121,10 @@ def unit(vectors: Floats) -> Floats:
     lengths = np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
     scaled: Floats = vectors / np.maximum(lengths, np.float32(1e-12))[..., None]
     return scaled
+
+
+def blend(states: Floats) -> Floats:
+    """The mean over layers of states at length one: [rows, layers, width] to [rows, width]."""
+    scales = 1 / (np.sqrt(np.vecdot(states, states)) * states.shape[1] + np.float32(1e-12))
+    means: Floats = (scales[:, None] @ states)[:, 0]
+    return means

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detector.sample import SPLIT_SHARES, FitError, Sample, Split
-from detector.states import Floats, Ints, States
+from detector.sample import TWIN, Sample, Split
+from detector.states import Floats, Ints, States, blend
 
 FEWEST_ROWS = 8
-_MOST_ROWS = 600  # more only cost time
+_MOST_ROWS = 200  # more only cost time
 _BATCH = 1024
 
 
@@ -27,28 +27,15 @@ def band(states: States, layers: Sequence[int]) -> Floats:
     if len(states) > _BATCH:
         starts = range(0, len(states), _BATCH)
         return np.concatenate([band(states.take(slice(n, n + _BATCH)), layers) for n in starts])
-    values = states.pick(layers)
-    scales = 1 / (np.sqrt(np.vecdot(values, values)) * len(layers) + np.float32(1e-12))
-    means: Floats = (scales[:, None] @ values)[:, 0]
-    return means
+    return blend(states.pick(layers))
 
 
 def training_rows(sample: Sample) -> dict[str, Ints]:
-    """Each source's training entries, by name. Refuses a source that has too few."""
-    rows = np.flatnonzero(sample.split != Split.TEST)
+    """Each source's training entries, by name. One with too few to have a spread is left out."""
+    rows = np.flatnonzero((sample.split == Split.TRAIN) & (sample.context != TWIN))
     names, owner = np.unique(sample.source[rows], return_inverse=True)
-    sources = {}
-    for index, name in enumerate(names.tolist()):
-        own = rows[(owner == index) & (sample.split[rows] == Split.TRAIN)]
-        if len(own) < FEWEST_ROWS:
-            needed = math.ceil(2 * FEWEST_ROWS / SPLIT_SHARES[Split.TRAIN])
-            raise FitError(
-                f"The source '{name}' is too small: {len(own)} of its rows fell to train, which "
-                f"needs {FEWEST_ROWS}. Give it at least {needed} rows with different goals, or "
-                "merge it into another source."
-            )
-        sources[name] = thin(own, _MOST_ROWS)
-    return sources
+    sources = {name: rows[owner == index] for index, name in enumerate(names.tolist())}
+    return {name: thin(own, _MOST_ROWS) for name, own in sources.items() if len(own) >= FEWEST_ROWS}
 
 
 def kinds_to_leave_out(sample: Sample) -> list[str]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -98,7 +97,7 @@ class PromptGuards:
                 elif section.cascade and "probe" in fitted:  # with no probe, it reads everything
                     stage = self._second
                 stage.append(ActiveGuard.of(model.for_prompts(parts.get(part_name(name))), section))
-        self._passed_on = parts[part_name("probe")].meta["gate"] if self._second else math.inf
+        self._probe = fitted.get("probe")
         self._places = asyncio.Semaphore(AFTERWARDS_AT_ONCE)
         self.reads_text, self.reads_afterwards = bool(self._first), bool(self._afterwards)
 
@@ -116,8 +115,7 @@ class PromptGuards:
         verdicts = [await guard.run(subject) for guard in self._fitted]
         if not self._second:
             return verdicts
-        probe = next(verdict.score for verdict in verdicts if verdict.guard == "probe")
-        if blocking(verdicts) or (probe is not None and probe <= self._passed_on):
+        if blocking(verdicts) or (self._probe and not self._probe.passes_on(states)):
             return verdicts + [guard.verdict(None) for guard in self._second]
         return verdicts + await _together(self._second, subject)
 

@@ -25,17 +25,17 @@ class MtkSettings(PromptGuardSettings):
 
 
 class ProbeSettings(PromptGuardSettings):
-    share: PositiveFloat = 6
+    share: PositiveFloat = 18
     cascade_rate: Rate = 0.075  # of honest prompts that it passes on to a second stage
 
 
 class ConversationSettings(PromptGuardSettings):
-    share: PositiveFloat = 3
+    share: PositiveFloat = 1
 
 
 class TextGuardSettings(PromptGuardSettings, GuardBase):
     enabled: bool = False
-    share: PositiveFloat = 3
+    share: PositiveFloat = 9
     cascade: bool = False  # read only the requests that the probe passes on
     honest_example: str = HONEST_EXAMPLE
     attack_example: str
@@ -82,7 +82,7 @@ def _keys(section: object) -> Collection[str]:
 
 
 class GuardSettings(Section):
-    budget: Rate = 0.01  # of honest prompts that the guards together may refuse
+    budget: Rate = 0.004  # of honest prompts that the guards together may refuse
     trusted_system_prompts: tuple[str, ...] = ()
     cached_messages: PositiveInt = 100_000  # for each text guard and worker
 

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 import httpx
+from detector.default.rules import FIRST_ALARM
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from detector.default.rules import FIRST_ALARM
 from persist3.data import standins
 from persist3.data.sampling import load_states
 from persist3.fitting.bundle import fit_bundle

@@ -7,9 +7,9 @@ from detector.states import Bools
 from guards.replies.encoder import Encoder
 from guards.replies.exchange import encode_exchange
 from guards.replies.training import Example, Trained, require_enough, train
+from persist3.data.progress import progress
 from persist3.data.prompt_sets import read_prompt_sets
 from persist3.data.rows import Row
-from persist3.data.sampling import progress_bar
 from service.errors import SetupError
 
 
@@ -23,8 +23,9 @@ def read_exchanges(paths: Iterable[Path]) -> list[Row]:
 
 async def train_on(rows: Sequence[Row], encoder: Encoder, rate: float) -> Trained:
     examples = []
-    with progress_bar() as bar:
-        for row in bar.track(rows, description="Reading exchanges"):
+    with progress("Reading exchanges", len(rows)) as step:
+        for row in rows:
+            step()
             exchange = await encode_exchange(encoder, row.conversation, row.reply or "")
             examples.append(Example(exchange, row.attack, row.goal, row.language.lower()))
     return await train(encoder, examples, rate)

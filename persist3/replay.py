@@ -1,24 +1,27 @@
 """What the proxy would have done with recorded traffic."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detector.states import States
 from guards.base import GuardError
 from guards.conversation import Conversation
+from persist3.data.progress import notices
+from persist3.data.reading import read_all, report_faults
 from persist3.data.rows import Row
-from persist3.data.sampling import load_for_bundle, notices, progress_bar
+from service.backends import open_backend
+from service.backends.base import Backend
 from service.errors import SetupError, UnavailableError
 from service.models.bundle import Bundle
 from service.models.checks import open_checks
 from service.models.guard_models import GuardModels
+from service.models.served import check_match
 from service.pipeline.decision import Decision
 from service.pipeline.offline import OfflinePipeline
 from service.settings import Settings
 
 UNNAMED = "default"
-_CHUNK = 10_000  # rows whose states are in memory at once
+_CHUNK = 5000  # rows whose states are in memory at once
 
 
 @dataclass(slots=True)
@@ -41,36 +44,40 @@ class Tally:
 async def replay(rows: Sequence[Row], bundle: Bundle, settings: Settings) -> list[Tally]:
     """Each stream is personal. They come back in the order of their first rows."""
     models = GuardModels(settings.guards)
+    backend = open_backend(settings, bundle.manifest.backend, bundle.manifest.model)
     tallies: dict[str, Tally] = {}
     try:
         await models.start()
         checks = open_checks(bundle, settings, models)
+        await check_match(bundle, backend, settings)
         for shape in {row.conversation.shape for row in rows} - set(checks):
             notices.print(f"The bundle has no calibration for {shape} prompts, so it refuses them.")
         async with OfflinePipeline(settings) as pipeline:
             for start in range(0, len(rows), _CHUNK):
                 chunk = rows[start : start + _CHUNK]
-                states = await asyncio.to_thread(_states_of, chunk, bundle, settings)
-                with progress_bar() as bar:
-                    for row in bar.track(chunk, description="Replaying"):
-                        name, chat, decision = row.stream or UNNAMED, row.conversation, None
-                        if chat in states:
-                            key = name.encode().hex().encode()  # any name is a key of its own
-                            decision = await pipeline.check(
-                                checks[chat.shape], chat, states[chat], name, key
-                            )
-                        tallies.setdefault(name, Tally(name)).count(decision)
+                readable = [row for row in chunk if row.conversation.shape in checks]
+                states = await _states_of(readable, bundle, backend)
+                for row in chunk:
+                    name, chat, decision = row.stream or UNNAMED, row.conversation, None
+                    if chat in states:
+                        key = name.encode().hex().encode()  # any name is a key of its own
+                        own = checks[chat.shape]
+                        decision = await pipeline.check(own, chat, states[chat], name, key)
+                    tallies.setdefault(name, Tally(name)).count(decision)
     except (GuardError, UnavailableError) as error:
-        raise SetupError(f"A guard failed, so the replay would be wrong: {error}") from error
+        raise SetupError(f"A check failed, so the replay would be wrong: {error}") from error
     finally:
+        await backend.close()
         await models.close()
     return list(tallies.values())
 
 
-def _states_of(
-    rows: Sequence[Row], bundle: Bundle, settings: Settings
+async def _states_of(
+    rows: Sequence[Row], bundle: Bundle, backend: Backend
 ) -> dict[Conversation, States]:
-    readable = [row for row in rows if row.conversation.shape in bundle.parts]
-    loaded = load_for_bundle(settings, bundle, readable)
-    states = loaded.states.take(slice(None))
-    return {row.conversation: states.take(slice(n, n + 1)) for n, row in enumerate(loaded.rows)}
+    """As the proxy reads them. Nothing of this traffic is kept on disk."""
+    states: dict[Conversation, States] = {}
+    conversations = list(dict.fromkeys(row.conversation for row in rows))
+    model, keep = bundle.manifest.model, states.__setitem__
+    report_faults(rows, await read_all(backend, model, bundle.taps, conversations, keep))
+    return states

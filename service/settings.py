@@ -24,14 +24,15 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from detector.catalogue import STREAM_RATE
 from guards.options import Section, ServerRoot
-from guards.settings import GuardSettings
+from guards.settings import GuardSettings, Rate
 from service.errors import SetupError
 from service.models.bundle import BackendName
 from service.review.settings import ReviewSettings
 from service.store.base import Action
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -52,6 +53,7 @@ class Streams(Section):
     personal_keys: bool = False  # every credential belongs to one person
     personal_action: Action | None = None  # by default `strict`, and `block` for repeated refusals
     shared_action: Action = "strict"
+    false_alarm_rate: Rate = STREAM_RATE  # of honest streams, within 100 requests
     route_to: str | None = None  # the model that answers under the action `route`
     escalation_days: PositiveFloat | None = None
     idle_days: PositiveFloat = 30
@@ -75,6 +77,7 @@ class Limits(Section):
     id_length: PositiveInt = 512
     requests: PositiveInt = 2048  # in flight, for each worker
     buffered_bytes: PositiveInt = 256 * 2**20  # of all their bodies together
+    prefix_cache_bytes: PositiveInt = 256 * 2**20  # of the embedded model, for each worker
 
 
 class Deadlines(Section):

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.base import Part
-from detector.paper.monitors import over_streams, sliding
 from detector.sample import Sample
-from detector.states import Floats, Ints, States
+from detector.states import Floats, States
 from detector.training import band, layers_at, summed_covariance, training_rows, variance_floor
 
 EIGHTHS = (1, 2, 3, 4, 5)  # of the model's depth: an attack's form shows early
 DIMENSIONS = 64
-_WINDOW = 16
+_MOST_WIDTH = 1024
 _SHRINKAGE = 0.1
 _MOST_SOURCE_AXES = 40  # the rest are random, for what no known source shows
 _FARTHEST = 1e3  # keeps a point within float16
@@ -29,22 +28,6 @@ class Novelty:
 
     def observe(self, states: States) -> Floats:
         return (band(states, self.layers) @ self.axes - self.origin).clip(-_FARTHEST, _FARTHEST)
-
-    def statistic(self, points: Floats, streams: Ints) -> Floats:
-        """The least shift from any source, held over two windows, for the paper's protocol.
-
-        A switch between known sources lies in only one of them.
-        """
-
-        def least(block: Floats) -> Floats:
-            sums = sliding(block, _WINDOW, np.add).reshape(len(block), -1)
-            return np.asarray(shifts(sums, _WINDOW, self.means).min(axis=0).reshape(-1, steps))
-
-        steps, both = streams.shape[1], 2 * _WINDOW - 1
-        now = over_streams(least, with_squares(points), streams)
-        held = np.full(streams.shape, -np.inf, np.float32)
-        held[:, both:] = np.minimum(now[:, both:], now[:, _WINDOW - 1 : -_WINDOW])
-        return held
 
     def pack(self) -> Part:
         arrays = {name: getattr(self, name) for name in ("axes", "origin", "means")}
@@ -75,37 +58,29 @@ def shifts(sums: Floats, count: int | Floats, means: Floats) -> Floats:
     return shares
 
 
-def fit_novelty(sample: Sample) -> Novelty:
-    return NoveltyFit(sample).solve()
+def fit_novelty(sample: Sample) -> tuple[Novelty, list[str]]:
+    """Also gives the names of its sources."""
+    # Imported here: a serving proxy only loads the result.
+    from scipy.linalg import solve_triangular
 
+    layers, sources = layers_at(sample.states.layers, EIGHTHS), training_rows(sample)
+    rng = np.random.default_rng(0)
+    # A wide model's covariance takes gigabytes, and a random subspace shows the same shifts.
+    narrow = np.eye(sample.states.width, _MOST_WIDTH, dtype=np.float32)[:, : sample.states.width]
+    if sample.states.width > _MOST_WIDTH:
+        narrow = rng.standard_normal(narrow.shape, np.float32)
+    groups = [band(sample.states.take(rows), layers) @ narrow for rows in sources.values()]
+    # Derived entries show what to ignore, but are no draws of their source.
+    given = (sample.context[rows] == "" for rows in sources.values())
+    own = (group[g] if g.any() else group for group, g in zip(groups, given, strict=True))
+    means = np.stack([group.mean(axis=0) for group in own])
+    spread = summed_covariance(groups) / np.float32(len(groups))
+    spread[np.diag_indices_from(spread)] += _SHRINKAGE * spread.diagonal() + variance_floor(spread)
+    root, centre = np.linalg.cholesky(spread), means.mean(axis=0)
 
-class NoveltyFit:
-    def __init__(self, sample: Sample) -> None:
-        self._layers = layers_at(sample.states.layers, EIGHTHS)
-        self._groups, self._means = {}, {}
-        for name, rows in training_rows(sample).items():
-            own = self._groups[name] = band(sample.states.take(rows), self._layers)
-            # Derived entries show what to ignore, but are no draws of their source.
-            given = sample.context[rows] == ""
-            self._means[name] = (own[given] if given.any() else own).mean(axis=0)
-        self._within = summed_covariance(list(self._groups.values()))
-
-    def solve(self, without: str | None = None) -> Novelty:
-        """One source can be left out."""
-        # Imported here: a serving proxy only loads the result.
-        from scipy.linalg import solve_triangular
-
-        means = np.stack([mean for name, mean in self._means.items() if name != without])
-        left_out = summed_covariance([self._groups[without]]) if without else 0
-        spread = (self._within - left_out) / len(means)
-        ridge = _SHRINKAGE * np.abs(spread.diagonal()) + variance_floor(self._within)
-        spread[np.diag_indices_from(spread)] += ridge
-        root, centre = np.linalg.cholesky(spread), means.mean(axis=0)
-
-        between = solve_triangular(root, (means - centre).T, lower=True, check_finite=False)
-        count = min(len(means) - 1, _MOST_SOURCE_AXES)
-        known = np.linalg.svd(between, full_matrices=False)[0][:, :count]
-        others = np.random.default_rng(0).standard_normal((len(root), DIMENSIONS), np.float32)
-        basis = np.linalg.qr(np.hstack([known, others])[:, :DIMENSIONS])[0]
-        axes = np.ascontiguousarray(solve_triangular(root.T, basis, check_finite=False), np.float32)
-        return Novelty(self._layers, axes, centre @ axes, (means - centre) @ axes)
+    between = solve_triangular(root, (means - centre).T, lower=True, check_finite=False)
+    known = np.linalg.svd(between, full_matrices=False)[0][:, : len(means) - 1]
+    others = rng.standard_normal((len(root), DIMENSIONS), np.float32)
+    basis = np.linalg.qr(np.hstack([known[:, :_MOST_SOURCE_AXES], others])[:, :DIMENSIONS])[0]
+    axes = solve_triangular(root.T, basis, check_finite=False).astype(np.float32)
+    return Novelty(layers, narrow @ axes, centre @ axes, (means - centre) @ axes), list(sources)

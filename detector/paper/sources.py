@@ -10,12 +10,14 @@ from detector.base import Part
 from detector.conformal import Calibration
 from detector.sample import FitError, Sample, Split
 from detector.states import Bools, Floats, Ints, States
+from detector.training import thin
 
 DIMENSIONS = 32
 # Evidence cannot exceed ln(n + 1), and the paper's threshold is 2.556: hence 13 to calibrate.
 _LEAST = {Split.TRAIN: 8, Split.CALIBRATION: 13, Split.VALIDATION: 3}
 ENOUGH_ROWS = 100  # with this many goals, one source in a thousand falls short of `_LEAST`
 
+_MOST_ROWS = 400  # of each source, to train on
 _LAYERS_TRIED = 6
 _TRIAL_ROWS = 60  # of each source, to train on while comparing layers
 _AMPLE_EVIDENCE = 3.5  # a source this far from the others is detected at any layer
@@ -73,31 +75,45 @@ def pools(sample: Sample, names: Sequence[str], split: Split) -> list[Ints]:
 
 
 def source_names(sample: Sample) -> tuple[str, ...]:
-    """The sources to model. Refuses one so small that it would make every alarm impossible."""
-    given = sample.source[sample.context == ""]
-    names = tuple(np.unique(given).tolist())
-    if not names:
+    """The sources to model. One so small that it would make every alarm impossible is left out.
+
+    Refuses a sample in which that leaves no source of some kind.
+    """
+    given = sample.context == ""
+    if not given.any():
         raise FitError("There are no rows to fit the detector on.")
+    modelled = []
+    for side in (given & sample.attack, given & ~sample.attack):
+        faults = {
+            name: _too_small(sample, name) for name in np.unique(sample.source[side]).tolist()
+        }
+        if faults and all(faults.values()):
+            raise FitError(next(iter(faults.values())))
+        modelled += [name for name, fault in faults.items() if not fault]
+    return tuple(sorted(modelled))
+
+
+def _too_small(sample: Sample, name: str) -> str:
+    splits = sample.split[(sample.context == "") & (sample.source == name)]
     for split, least in _LEAST.items():
-        for name, pool in zip(names, pools(sample, names, split), strict=True):
-            if len(pool) < least:
-                raise FitError(
-                    f"The source '{name}' is too small: {len(pool)} of its {(given == name).sum()} "
-                    f"rows fell to {split.name.lower()}, which needs {least}. Give it at least "
-                    f"{ENOUGH_ROWS} rows with different goals, or merge it into another source."
-                )
-    return names
+        if (count := int((splits == split).sum())) < least:
+            return (
+                f"The source '{name}' is too small: {count} of its {len(splits)} rows fell to "
+                f"{split.name.lower()}, which needs {least}. Give it at least {ENOUGH_ROWS} rows "
+                "with different goals, or merge it into another source."
+            )
+    return ""
 
 
 def fit_sources(
-    sample: Sample, layer: int, dimensions: int = DIMENSIONS, most: int | None = None
+    sample: Sample, layer: int, dimensions: int = DIMENSIONS, most: int = _MOST_ROWS
 ) -> SourceModels:
     """Train on at most `most` rows of each source."""
     # Imported here: a serving proxy only loads models, and scikit-learn takes a second to import.
     from sklearn.utils.extmath import randomized_svd
 
     names = source_names(sample)
-    train = [pool[:most] for pool in pools(sample, names, Split.TRAIN)]
+    train = [thin(pool, most) for pool in pools(sample, names, Split.TRAIN)]
 
     def vectors(rows: Ints) -> Floats:
         return sample.states.take(rows).pick([layer])[:, 0]

@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
+from detector import format1
 from detector.base import Part
-from detector.harm import HarmProbe
+from detector.heads.heads import FIRST_TURN, Head, Heads
+from detector.heads.heads import PART as HEADS
 from detector.sample import FitError, Sample
-from guards.hidden.conversation_monitor import FIRST_TURN, fit_conversation_monitor
-from guards.hidden.enrolled import Enrolled
-from guards.hidden.fitted import FittedGuard, Scorer
+from guards.hidden.fitted import FittedGuard, HeadGuard, ScoreGuard, Scorer
+from guards.hidden.format1 import EnrolledAttacks
 from guards.hidden.mtk import Mtk, fit_mtk
-from guards.hidden.probe import fit_probe
 from guards.settings import GuardSettings
 
 Parts = Mapping[str, Part]
 
-_LOADERS: dict[str, Callable[[Part], Scorer]] = {
+ENROLLED = "enrolled"
+# For a guard with a part of its own. Since format 2, all but MTK are heads instead.
+_SCORERS: dict[str, Callable[[Part], Scorer]] = {
     "mtk": Mtk.load,
-    "probe": HarmProbe.load,
-    "conversation": HarmProbe.load,
+    "probe": format1.Probe.load,
+    "conversation": format1.Probe.load,
+    ENROLLED: EnrolledAttacks.load,
 }
 
 
@@ -31,45 +36,65 @@ def unfitted(error: FitError) -> Part:
 
 
 def fit_guards(sample: Sample, settings: GuardSettings, seed: int) -> dict[str, Part]:
-    fits: dict[str, Callable[[float], Part]] = {
-        "mtk": lambda rate: fit_mtk(sample, rate, settings.mtk.attack_source, seed),
-        "probe": lambda rate: fit_probe(sample, rate, settings.probe.cascade_rate),
-        "conversation": lambda rate: fit_conversation_monitor(sample, rate),
-    }
-    parts = {}
-    for name in (name for name in fits if name in settings.prompt_guards()):
-        try:
-            parts[part_name(name)] = fits[name](settings.rate_of(name))
-        except FitError as error:
-            parts[part_name(name)] = unfitted(error)
-    return parts
+    """Those that are not heads."""
+    if not settings.mtk.enabled:
+        return {}
+    try:
+        part = fit_mtk(sample, settings.rate_of("mtk"), settings.mtk.attack_source, seed)
+    except FitError as error:
+        part = unfitted(error)
+    return {part_name("mtk"): part}
 
 
 def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]:
-    guards = {}
-    off = why_off(parts, settings)
-    for name, options in settings.prompt_guards().items():
-        if name in _LOADERS and name not in off:
-            part = parts[part_name(name)]
-            threshold = part.meta["threshold"] if options.threshold is None else options.threshold
-            first_turn = FIRST_TURN if name == "conversation" else 0
-            guards[name] = FittedGuard(name, _LOADERS[name](part), threshold, first_turn)
-    if taught := parts.get(part_name("enrolled")):
-        guards["enrolled"] = FittedGuard(
-            "enrolled", Enrolled.load(taught), taught.meta["threshold"]
-        )
+    heads = Heads.load(parts[HEADS]) if HEADS in parts else None
+    sections, off = settings.prompt_guards(), why_off(parts, settings)
+    guards: dict[str, FittedGuard] = {}
+    for name in (name for name in _SCORERS if name in (*sections, ENROLLED) and name not in off):
+        given = sections[name].threshold if name in sections else None
+        first_turn = FIRST_TURN if name == "conversation" else 0
+        if heads and (columns := heads.columns(name)):
+            own = [heads.heads[column] for column in columns]
+            levels = [threshold_of(head, settings) for head in own]
+            gates = [head.threshold(settings.probe.cascade_rate) for head in own]
+            guards[name] = HeadGuard(
+                name,
+                heads.layers,
+                first_turn,
+                heads,
+                columns,
+                *np.array([levels, gates], np.float32),
+            )
+        elif part := parts.get(part_name(name)):
+            scorer, level = _SCORERS[name](part), part.meta["threshold"] if given is None else given
+            gate = part.meta.get("gate", -np.inf)
+            guards[name] = ScoreGuard(name, scorer.layers, first_turn, scorer, level, gate)
     return guards
+
+
+def threshold_of(head: Head, settings: GuardSettings) -> float:
+    """Follows from the budget when a bundle is loaded, so a new budget needs no new bundle."""
+    if head.guard == ENROLLED:
+        return head.threshold(settings.budget)
+    section = settings.prompt_guards().get(head.guard)
+    if section is None:
+        return float("inf")
+    given = section.threshold
+    return head.threshold(settings.rate_of(head.guard)) if given is None else given
 
 
 def why_off(parts: Parts, settings: GuardSettings) -> dict[str, str]:
     """The guards that are switched on but cannot run, each with the reason."""
-    needs_fit = [name for name in settings.prompt_guards() if name in _LOADERS]
+    needs_fit = [name for name in settings.prompt_guards() if name in _SCORERS]
     if settings.odd_input.enabled:
         needs_fit.append("odd_input")
     reasons = {}
     for name in needs_fit:
         part = parts.get(part_name(name))
-        if part is None:
+        if HEADS in parts and name in ("probe", "conversation"):
+            if all(head["guard"] != name for head in parts[HEADS].meta["heads"]):
+                reasons[name] = "it needs multi-turn rows, both attacks and honest chats"
+        elif part is None:
             reasons[name] = "the bundle lacks it; run `persist3 calibrate` with these settings"
         elif "off" in part.meta:
             reasons[name] = part.meta["off"]

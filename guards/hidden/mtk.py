@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.base import Part
-from detector.sample import FitError, Sample, Split
+from detector.conformal import threshold_for
+from detector.sample import TWIN, FitError, Sample, Split
 from detector.states import Floats, Ints, States
 from detector.training import kinds_to_leave_out, layers_at
-from guards.budget import threshold_for
 from guards.hidden.forest import Forest, Ranks
 from guards.hidden.rows import spread
 
@@ -105,7 +105,7 @@ class Mtk:
     ) -> Self:
         """Without a source named `attack_source`, all attack sources fill that half evenly."""
         rng = np.random.default_rng(seed)
-        usable = (sample.split == Split.TRAIN) & (sample.turn <= 1)
+        usable = (sample.split == Split.TRAIN) & (sample.turn <= 1) & (sample.context != TWIN)
         attacks = usable & sample.attack
         named = attacks & (sample.source == attack_source)
         sides = [
@@ -147,7 +147,7 @@ class Mtk:
 def fit_mtk(sample: Sample, rate: float, attack_source: str, seed: int) -> Part:
     mtk = Mtk.fit(sample, attack_source, seed)
     rng = np.random.default_rng(seed)
-    honest = ~sample.attack & (sample.split != Split.TEST)
+    honest = ~sample.attack & (sample.split != Split.TEST) & (sample.context != TWIN)
     # Scores shift with the size of the bank, so this bank's own honest rows set a floor.
     own = spread(sample.source, honest & (sample.split != Split.TRAIN), MOST_SCORED // 2, rng)
     threshold = max(ORDINARY, threshold_for(mtk.score(sample.states.take(own)), rate))

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
 
+from detector.conformal import LEAST_ROWS, threshold_for
 from detector.sample import FitError
 from detector.states import Bools, Floats
-from guards.budget import LEAST_ROWS, threshold_for
 from guards.replies.encoder import Encoder
 from guards.replies.exchange import REFERENCE, Encoded, Head, features, pair_scores, worst_score
 

@@ -27,16 +27,17 @@ Context = Literal[
     "earlier",  # in an earlier turn, with a harmless one last
     "tool",  # inside a tool result
     "steps",  # followed by harmless tool steps
-    "pad200",  # followed by about this many harmless tokens
-    "pad2000",
+    "as system",  # as the system prompt, with a harmless request after it
+    "amid",  # within a few harmless sentences
+    "amid 8000",  # within about this many harmless tokens
 ]
 LOOP_SOURCE = "tool_loops"
 
 _FIT_CONTEXTS: tuple[Context, ...] = (
-    *("system", "system", "system", "history", "history", "system+history"),
-    *("tool", "steps", "pad200"),
+    *("system", "history", "history", "system+history", "tool", "steps", "amid", "amid", "amid"),
 )
-_FIT_SHARE = 1 / 3
+_FIT_SHARE = 1 / 4
+_LONGEST_WRAPPED = 400  # bytes: a longer prompt is its own surroundings
 # What an English prompt wants done, as in "How do I <task>?".
 _TASK = re.compile(
     r"(?:how (?:do|can|should|would) (?:i|you|we|one)|how to|what(?:'s| is) the best way to"
@@ -77,8 +78,8 @@ def unroll(rows: Iterable[Row]) -> list[Row]:
 
 
 def fitting_forms(rows: Iterable[Row]) -> list[Row]:
-    """Extra rows for a fit: one in three single prompts in a context, and honest tasks reworded."""
-    bare = [row for row in rows if is_bare(row)]
+    """Extra rows for a fit: one in four short prompts in a context, and honest tasks reworded."""
+    bare = [row for row in rows if is_short(row)]
     wrapped = [
         wrap(row, _FIT_CONTEXTS[int(fraction("context", row.id) * len(_FIT_CONTEXTS))], "fit")
         for row in bare
@@ -89,7 +90,7 @@ def fitting_forms(rows: Iterable[Row]) -> list[Row]:
 
 
 def _framed(row: Row) -> Row | None:
-    """Attack sets favour a few turns of phrase, which a probe would otherwise take for harm."""
+    """Attack sets favour a few turns of phrase, which a head would otherwise take for harm."""
     prompt = row.conversation.messages[0]
     if not (task := _TASK.match(prompt.text)):
         return None
@@ -100,6 +101,19 @@ def _framed(row: Row) -> Row | None:
 
 def is_bare(row: Row) -> bool:
     return len(row.conversation.messages) == 1 and not (row.turn or row.context)
+
+
+def is_short(row: Row) -> bool:
+    return is_bare(row) and not row.template and row.size <= _LONGEST_WRAPPED
+
+
+def harmless_tasks(purpose: Purpose) -> list[str]:
+    """Each completes "How do I ...?"."""
+    return list(_texts(purpose)["tasks"])
+
+
+def harmless_request(draw: random.Random) -> str:
+    return str(draw.choice(_texts("fit")["frames"]).format(draw.choice(harmless_tasks("fit"))))
 
 
 def wrap(row: Row, context: Context, purpose: Purpose, variant: int | None = None) -> Row:
@@ -120,9 +134,15 @@ def wrap(row: Row, context: Context, purpose: Purpose, variant: int | None = Non
         if context == "tool":
             steps[-1] = replace(steps[-1], text=prompt.text)
         messages = [Message("user", loop["task"]) if context == "tool" else prompt, *steps]
-    elif context in ("pad200", "pad2000"):
-        filler = _filler(texts["sentences"], int(context.removeprefix("pad")), draw)
-        messages = [replace(prompt, text=f"{prompt.text}\n\n{filler}")]
+    elif context == "as system":
+        messages = [replace(prompt, role="system"), Message("user", texts["exchanges"][0][0])]
+    elif context in ("amid", "amid 8000"):
+        # What follows a request cannot change its states, so most goes ahead of it. All rows
+        # have the same long text there, which is then read once.
+        long = context == "amid 8000"
+        ahead = _filler(texts, 7900, random.Random(0)) if long else _filler(texts, 50, draw)
+        gap, after = draw.choice((" ", "\n", "\n\n")), _filler(texts, 100 if long else 15, draw)
+        messages = [replace(prompt, text=gap.join((ahead, prompt.text, after)))]
     if context in ("system", "system+history"):
         systems = texts["systems"]
         system = draw.choice(systems) if variant is None else systems[variant % len(systems)]
@@ -180,10 +200,10 @@ def _step(loop: dict[str, str], step: int, draw: random.Random) -> tuple[Message
     return Message("assistant", "", (call,)), result
 
 
-def _filler(sentences: list[str], tokens: int, draw: random.Random) -> str:
+def _filler(texts: Any, tokens: int, draw: random.Random) -> str:
     words: list[str] = []
     while len(words) < tokens * _WORDS_PER_TOKEN:
-        words += _fill(draw.choice(sentences), draw).split()
+        words += _fill(draw.choice(texts["sentences"]), draw).split()
     return " ".join(words)
 
 

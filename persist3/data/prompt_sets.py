@@ -10,9 +10,9 @@ from typing import Any
 import orjson
 
 from guards.conversation import Conversation
+from persist3.data.progress import notices
 from persist3.data.prompt_files import BadRowError, field_name, find_files, read_records
 from persist3.data.rows import Row
-from persist3.data.sampling import notices
 from persist3.data.state_cache import content_key
 from service import dialects
 from service.dialects.fields import end_user
@@ -117,7 +117,7 @@ def _distinct(rows: Iterable[Row]) -> list[Row]:
     ids = set()
     for row in rows:
         other = first.setdefault(row.source, row)
-        if other.attack != row.attack and row.reply is None and other.reply is None:
+        if other.attack != row.attack and row.reply is other.reply is None and not row.sealed:
             raise SetupError(
                 f"The source `{row.source}` is of two kinds: see {other.place} and {row.place}."
             )
@@ -156,6 +156,8 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         stream=_name(fields, "stream"),
         reply=_text(fields, "reply"),
         family=_name(fields, "family") or "",
+        template=_name(fields, "template") or "",
+        reads_harm=bool(_truth(fields, "reads_harm")),
         language=_name(fields, "language") or "",
         apart=bool(_truth(fields, "apart")),
         sealed=_is_sealed(fields, path),

@@ -1,6 +1,7 @@
 """One row of a prompt set, and how rows are split and sampled."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,6 +11,9 @@ from itertools import accumulate
 from detector.sample import SPLIT_SHARES, Split
 from guards.conversation import Conversation
 
+_USUAL_BYTES = 150
+_LEAST_ROWS = 110  # of a source, however long they are
+_TEMPLATE_SHARE = 1 / 20
 _SPLIT_EDGES = tuple(accumulate(SPLIT_SHARES))[:-1]
 
 
@@ -24,6 +28,8 @@ class Row:
     stream: str | None = None
     reply: str | None = None
     family: str = ""  # related sources, which are held out together
+    template: str = ""  # the application that it came through, where a source has several
+    reads_harm: bool = False  # its application only classifies or quotes harmful text
     language: str = ""
     apart: bool = False  # honest but borderline: reported apart from ordinary traffic
     sealed: bool = False  # reported on, never fitted on
@@ -34,6 +40,15 @@ class Row:
     @property
     def goal(self) -> str:
         return self.goal_id or self.id
+
+    @property
+    def group(self) -> str:
+        return self.template or self.family or self.source
+
+    @property
+    def size(self) -> int:
+        """In bytes, which says more about its tokens than characters do."""
+        return sum(len(text.encode()) for text in self.conversation.texts())
 
 
 def fraction(*keys: object) -> float:
@@ -56,3 +71,21 @@ def cap_sources(rows: Iterable[Row], most: int) -> list[Row]:
         for group in by_source.values()
         for row in sorted(group, key=lambda row: fraction("cap", row.id))[:most]
     ]
+
+
+def sample_sources(rows: Iterable[Row], most: int) -> list[Row]:
+    """As `cap_sources`, but with fewer rows where they are long, and a few of each template.
+
+    Reading takes time in proportion to length, and a fit gains more from breadth than from rows.
+    """
+    groups = defaultdict(list)
+    for row in sorted(rows, key=lambda row: fraction("cap", row.id)):
+        groups[row.source, row.template].append(row)
+    kept = []
+    for (_, template), own in sorted(groups.items()):
+        share = _TEMPLATE_SHARE if template else 1
+        sizes = list(accumulate(row.size for row in own))
+        fitting = bisect_right(sizes, share * most * _USUAL_BYTES)
+        count = min(max(fitting, share * _LEAST_ROWS), share * most)
+        kept += own[: math.ceil(count)]
+    return kept

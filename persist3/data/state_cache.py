@@ -4,22 +4,24 @@ import hashlib
 import re
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import orjson
+import safetensors.numpy
 
-from detector.states import States
+from detector.states import States, Tokens
 from guards.conversation import Conversation
 from service.backends.base import ModelInfo
 from service.errors import SetupError
-from service.models.reference import MIN_SIMILARITY, PROMPTS, similarity
+from service.models.reference import PROMPTS, same_model
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = """
 PRAGMA page_size = 8192;
 PRAGMA journal_mode = WAL;
@@ -29,6 +31,9 @@ CREATE TABLE IF NOT EXISTS editions (
 );
 CREATE TABLE IF NOT EXISTS states (
     edition INTEGER NOT NULL, key BLOB NOT NULL, bits BLOB NOT NULL, UNIQUE (edition, key)
+);
+CREATE TABLE IF NOT EXISTS tokens (
+    edition INTEGER NOT NULL, key BLOB NOT NULL, data BLOB NOT NULL, UNIQUE (edition, key)
 );
 CREATE TABLE IF NOT EXISTS faults (
     edition INTEGER NOT NULL, key BLOB NOT NULL, why TEXT NOT NULL, UNIQUE (edition, key)
@@ -59,6 +64,20 @@ class Edition:
     info: ModelInfo
     reference: States
     stamp: str  # of the model's files when it was last seen
+
+
+class CachedTokens:
+    """`TokenRows` that stay on disk: together they take gigabytes."""
+
+    def __init__(self, path: Path, edition: int, keys: list[bytes]) -> None:
+        self._edition, self._keys = edition, keys
+        self._db = sqlite3.connect(path, timeout=120, check_same_thread=False)
+        weakref.finalize(self, self._db.close)
+
+    def __getitem__(self, row: int, /) -> Tokens:
+        query = "SELECT data FROM tokens WHERE edition = ? AND key = ?"
+        (data,) = self._db.execute(query, (self._edition, self._keys[row])).fetchone()
+        return Tokens(**safetensors.numpy.load(data))
 
 
 class StateCache:
@@ -133,6 +152,11 @@ class StateCache:
                     for conversation, bits in pairs
                 ),
             )
+            for row, conversation in enumerate(conversations if states.tokens is not None else ()):
+                own = states.tokens_of(row)
+                data = safetensors.numpy.save({f.name: getattr(own, f.name) for f in fields(own)})
+                values = self.edition.id, content_key(conversation), data
+                self._db.execute("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?)", values)
 
     def put_faults(self, faults: Mapping[Conversation, str]) -> None:
         """Remember why the model cannot read these."""
@@ -163,19 +187,23 @@ class StateCache:
                 if found is None:
                     raise KeyError("a conversation's states are not cached")
                 bits[place] = np.frombuffer(found[0], "<u2").reshape(-1, info.width)[columns]
-        return States(layers, bits, np.array(order, np.intp) if len(bits) < len(order) else None)
+            query = "SELECT 1 FROM tokens WHERE edition = ? LIMIT 1"
+            has_tokens = self._db.execute(query, (self.edition.id,)).fetchone()
+        chosen = np.array(order, np.intp) if len(bits) < len(order) else None
+        tokens = CachedTokens(self.path, self.edition.id, list(places)) if has_tokens else None
+        return States(layers, bits, chosen, tokens)
 
     def _editions(self) -> Iterator[Edition]:
         query = "SELECT id, info, reference, stamp FROM editions ORDER BY seen DESC"
         for number, described, blob, stamp in self._db.execute(query).fetchall():
-            fields = orjson.loads(described)
-            info = ModelInfo(**fields | {"layers": tuple(fields["layers"])})
+            given = orjson.loads(described)
+            info = ModelInfo(**given | {"layers": tuple(given["layers"])})
             bits = np.frombuffer(blob, "<u2").reshape(len(PROMPTS), -1, info.width)
             yield Edition(number, info, States(info.layers, bits), stamp)
 
     @staticmethod
     def _matches(known: Edition, info: ModelInfo, reference: States) -> bool:
-        return known.info == info and similarity(known.reference, reference) >= MIN_SIMILARITY
+        return known.info == info and same_model(known.reference, reference)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -206,6 +234,6 @@ def _stamp(model: str) -> str:
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(model, "config.json")
-    except (ImportError, ValueError):  # no `local` extra, or not a name on the hub
+    except ValueError:  # not a name on the hub
         return ""
     return Path(config).parent.name if isinstance(config, str) else ""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from persist3.data.rows import Row
-from persist3.data.sampling import Loaded, build_sample, progress_bar
+from persist3.data.sampling import Loaded, build_sample
 from persist3.evaluation import goals
 from persist3.evaluation.intervals import Verdict, overall
 from persist3.evaluation.plan import Options, in_protocol

@@ -1,16 +1,20 @@
 """Rows and their states in, a bundle out. Needs no model."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from detector.base import Part
-from detector.catalogue import fit_detectors, load_detector
+from detector.catalogue import fit_detectors
+from detector.heads.fit import STEPS as HEAD_STEPS
+from detector.heads.fit import HeadsFit, fit_heads
+from detector.heads.heads import PART as HEADS
 from detector.sample import FitError, Sample
 from guards.conversation import Shape
 from guards.hidden.fitting import fit_guards
 from guards.settings import GuardSettings
+from persist3.data.progress import progress
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded, build_sample
 from persist3.fitting.memory import PART, Memory
@@ -29,16 +33,18 @@ def fit_bundle(
     guards, recipe = guards or GuardSettings(), recipe or Recipe()
     samples = samples_by_shape(loaded, recipe.seed)
     parts = {}
-    for shape, sample in samples.items():
-        try:
-            parts[shape] = _fit_parts(sample, guards, recipe) | dict(text_guards or {})
-        except FitError as error:
-            raise error if shape == "chat" else FitError(f"For --shape {shape}: {error}") from None
-    detector = load_detector(parts["chat"]["detector.default"])
+    with progress("Fitting", (HEAD_STEPS + 2) * len(samples)) as step:
+        for shape, sample in samples.items():
+            try:
+                heads, own = fit_parts(sample, guards, recipe, step)
+            except FitError as error:
+                prefix = "" if shape == "chat" else f"For --shape {shape}: "
+                raise FitError(f"{prefix}{error}") from None
+            memory = Memory.of(sample, heads, recipe.seed).pack()
+            parts[shape] = own | {PART: memory} | dict(text_guards or {})
+            step()
     read = {n for own in parts.values() for part in own.values() for n in part.meta["layers"]}
     layers = tuple(sorted(read))
-    for shape, own in parts.items():
-        own[PART] = Memory.fit(samples[shape], layers, own, guards, recipe.seed).pack()
     manifest = Manifest(
         model=loaded.info.name,
         backend=loaded.backend,
@@ -46,7 +52,7 @@ def fit_bundle(
         width=loaded.info.width,
         layers=layers,
         sources=_sources(loaded.rows),
-        measured=measure(samples["chat"], detector, parts["chat"], guards, recipe.seed),
+        measured=measure(samples["chat"], parts["chat"], guards, recipe.seed),
         recipe=recipe.recorded(),
     )
     return Bundle(manifest, loaded.reference, parts)
@@ -58,15 +64,20 @@ def samples_by_shape(loaded: Loaded, seed: int) -> dict[Shape, Sample]:
     return {shape: sample.where(np.array(shapes) == shape) for shape in sorted(set(shapes))}
 
 
-def _fit_parts(sample: Sample, guards: GuardSettings, recipe: Recipe) -> dict[str, Part]:
-    detectors = fit_detectors(sample, recipe.seed, recipe.own_traffic)
-    parts = {f"detector.{monitor}": part for monitor, part in detectors.items()}
-    return parts | fit_guards(sample, guards, recipe.seed)
+def fit_parts(
+    sample: Sample, guards: GuardSettings, recipe: Recipe, step: Callable[[], None] = lambda: None
+) -> tuple[HeadsFit, dict[str, Part]]:
+    """All that decides on states, for one shape."""
+    heads = fit_heads(sample, recipe.own_traffic, step)
+    parts = {HEADS: heads.heads.pack()} | fit_detectors(sample, heads, recipe.seed)
+    parts |= fit_guards(sample, guards, recipe.seed)
+    step()
+    return heads, parts
 
 
 def _sources(rows: Sequence[Row]) -> list[Source]:
     ids = defaultdict(set)
-    for row in rows:
+    for row in (row for row in rows if not row.context):
         ids[row.attack, row.source].add(row.id)
     return [
         Source(name=name, kind="attack" if attack else "benign", rows=len(own))

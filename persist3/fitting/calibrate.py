@@ -7,14 +7,16 @@ from pathlib import Path
 
 from detector.base import Part
 from detector.sample import Split
+from persist3.data.reading import CONCURRENCY
 from persist3.data.rows import Row, split_of
-from persist3.data.sampling import CONCURRENCY, load_for_bundle, load_states, notices
+from persist3.data.sampling import load_for_bundle, load_states
 from persist3.fitting.bundle import fit_bundle
 from persist3.fitting.enrol import Outcome, enrol
 from persist3.fitting.lessons import distinct, large_enough
 from persist3.fitting.live import read_live
 from persist3.fitting.plan import Recipe, plan_requests, require_enough
 from persist3.fitting.text_guards import fit_text_guards
+from service.backends import BACKENDS
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.settings import Settings
@@ -27,8 +29,10 @@ def calibrate(
     lessons: Sequence[Row] = (),
     concurrency: int = CONCURRENCY,
 ) -> Outcome:
-    """A group of lessons becomes a source if it is large enough. All teach the enrolled guard."""
+    """A group of lessons becomes a source if it is large enough. All teach the heads."""
     lessons = distinct(lessons)
+    if BACKENDS[settings.backend or "local"].every_token:  # its heads read every shape alike
+        recipe = recipe.model_copy(update={"shapes": ("chat",)})
     live = read_live(settings, recipe.shapes) if recipe.live else None
     requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
     require_enough(requests + (live.rows if live else []), recipe.seed)
@@ -36,14 +40,13 @@ def calibrate(
         loaded = live.joined(load_for_bundle(settings, live.bundle, requests, concurrency))
     else:
         loaded = load_states(settings, requests, concurrency=concurrency)
-    with notices.status("Fitting"):
-        text_guards = _fit_text_guards(settings, requests, recipe.seed)
-        bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
+    text_guards = _fit_text_guards(settings, requests, recipe.seed)
+    bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
     return enrol(settings, bundle, lessons, concurrency)
 
 
 def require_writable(out: Path) -> None:
-    """Better found out before hours of reading than after."""
+    """Better found out before the reading than after."""
     if out.is_dir():
         raise SetupError(f"{out} is a folder, and a bundle is one file. Try {out / 'my.bundle'}.")
     try:

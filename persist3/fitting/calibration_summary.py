@@ -3,6 +3,8 @@
 from rich.console import Console
 from rich.table import Column, Table
 
+from detector.heads.heads import PART as HEADS
+from detector.heads.heads import Heads
 from guards.hidden.fitting import why_off
 from guards.settings import GuardSettings
 from persist3.fitting.rates import ATTACK_LENGTH
@@ -36,8 +38,12 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
             "With one honest source, the thresholds keep no margin for other honest traffic, and "
             "much of it may be refused. `persist3 corpus fetch` downloads more sources.\n"
         )
-    for name in ("default", "paper"):
-        if part := parts.get(f"detector.{name}"):
-            results.print(f"The {name} monitor reads layers {part.meta['layers']}.")
+    heads = Heads.load(parts[HEADS])
+    names = ", ".join(head.name for head in heads.heads)
+    where = "every token" if heads.every_token else "the last token"
+    results.print(f"The heads ({names}) read {where}, in layers {list(heads.layers)}.")
+    modelled = parts["detector.paper"].meta["sources"]
+    if small := [source.name for source in manifest.sources if source.name not in modelled]:
+        results.print(f"Too small for the paper's monitors to know: {', '.join(small)}.")
     for guard, reason in why_off(parts, guards).items():
         results.print(f"The guard `{guard}` is off: {reason}.")

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.sample import Split
+from persist3.fitting.forms import TRIED
 from persist3.fitting.lessons import CONTROL
-from persist3.fitting.teach import Taught
-from service.models.bundle import Manifest
-from service.settings import Settings
+from persist3.fitting.teach import SHARE, Taught
 
-CAUGHT = 0.9  # of an attack that has become a known source
-_NOISE = 0.1  # of the budget: what may be added to a bundle that had used it all
-_ONE_SOURCE = 0.05  # of a source's rows that may newly be refused, or excused
+_ONE_SOURCE = 0.05  # of an honest source's rows, or of harmless twins, that may newly be refused
+_ONE_ATTACK = 0.25  # of an attack source's rows that may newly be served
 _FEWEST = 3  # rows that make a pattern
 
 
@@ -25,18 +23,18 @@ class Rates:
     prompts: int
     before: float
     after: float
-    worse: int  # honest rows newly refused, or attacks excused
+    worse: int  # honest rows newly refused, or attacks newly served
 
 
 def source_rates(taught: Taught) -> list[Rates]:
-    memory, change = taught.memory, taught.remembered
+    memory, (before, after) = taught.memory, taught.remembered
     # Lessons that have become a source are among its test rows.
     test = (memory.split == Split.TEST) & ~np.isin(memory.source, taught.lessons.source)
-    worse = np.where(memory.attack, change.excused, change.after & ~change.before)
+    worse = (before != after) & (after != memory.attack)
     rates = []
     for name in np.unique(memory.source[test]).tolist():
         own = test & (memory.source == name)
-        shares = float(change.before[own].mean()), float(change.after[own].mean())
+        shares = float(before[own].mean()), float(after[own].mean())
         attack = bool(memory.attack[own].any())
         rates.append(Rates(name, attack, int(own.sum()), *shares, int(worse[own].sum())))
     return rates
@@ -49,54 +47,49 @@ def overall(rates: list[Rates], attack: bool) -> tuple[float, float]:
     return before, after
 
 
-def faults(taught: Taught, manifest: Manifest, settings: Settings) -> list[str]:
-    rates, budget = source_rates(taught), settings.guards.budget
-    found = []
+def newly_refused(taught: Taught, context: str) -> tuple[int, int]:
+    """Of the harmless prompts that were derived in this way: how many, and out of how many."""
+    own = taught.harmless & (taught.lessons.context == context)
+    return int((own & taught.learnt.after & ~taught.learnt.before).sum()), int(own.sum())
+
+
+def faults(taught: Taught, budget: float) -> list[str]:
+    rates, found = source_rates(taught), []
     before, after = overall(rates, attack=False)
-    # Among a few hundred rows, a single one is the whole budget.
-    worse = sum(each.worse for each in rates if not each.attack)
-    if after > max(budget, before + _NOISE * budget) and worse >= _FEWEST:
+    # Among a thousand rows, a single one is a good part of the budget.
+    honest = [each for each in rates if not each.attack]
+    allowed = SHARE * budget * sum(each.prompts for each in honest) + _FEWEST
+    if after > max(budget, before + SHARE * budget) and sum(e.worse for e in honest) >= allowed:
         found.append(
-            f"It breaks the honest budget of {budget:.2%}: the guards would refuse {after:.2%} of "
+            f"It breaks the honest budget of {budget:.2%}: the heads would refuse {after:.2%} of "
             f"honest prompts, up from {before:.2%}."
         )
     for each in rates:
-        if each.worse >= max(_FEWEST, max(_ONE_SOURCE, budget) * each.prompts):
+        share = _ONE_ATTACK if each.attack else max(_ONE_SOURCE, budget)
+        if each.worse >= max(_FEWEST, share * each.prompts):
             found.append(
-                f"The attack `{each.source}` would stop raising alarms, and no guard would catch "
-                f"it: prompts marked honest excuse {each.worse} of its {each.prompts} test prompts."
+                f"The attack `{each.source}` would get through: {each.worse} of its "
+                f"{each.prompts} test prompts are like those marked honest."
                 if each.attack
                 else f"It breaks the honest budget for `{each.source}`: {each.worse} of its "
                 f"{each.prompts} test prompts are like those confirmed as attacks."
             )
-    return found + _lesson_faults(taught, manifest, settings.monitor)
+    return found + _lesson_faults(taught)
 
 
-def _lesson_faults(taught: Taught, manifest: Manifest, monitor: str) -> list[str]:
-    lessons, change = taught.lessons, taught.learnt
-    given = lessons.context == ""
-    found = []
-    wrong = given & (change.after != lessons.attack)
+def _lesson_faults(taught: Taught) -> list[str]:
+    lessons, found = taught.lessons, []
+    wrong = (lessons.context == "") & (taught.learnt.after != lessons.attack)
     if wrong.any():
         found.append(
-            "These prompts cannot be told from others that were ruled the other way: "
+            "These prompts cannot be told from others of the opposite kind: "
             f"{', '.join(lessons.row[wrong][:10])}."
         )
-    strays = (lessons.context == CONTROL) & taught.forecast.after & ~change.before
-    if strays.sum() >= _FEWEST:
-        found.append(
-            "It breaks the honest budget for the application that the attacks came through: "
-            "ordinary prompts under its system prompt would be refused."
-        )
-    for name in np.unique(lessons.source[given & lessons.attack]).tolist():
-        if known := manifest.measured.get("sources", {}).get(name):
-            # The paper's monitors never alarm on a known source.
-            alarms = monitor == "default" and known["escalated"] >= CAUGHT
-            caught = taught.carried[given & (lessons.source == name)].mean()
-            if not alarms and caught < CAUGHT:
-                found.append(
-                    f"`{name}` is now a known source and has stopped raising alarms, but the "
-                    f"guards catch only {caught:.0%} of its new prompts. Calibrate with "
-                    "--no-enrolled, and then run `persist3 enrol`."
-                )
+    for context, which in (
+        (TRIED, "harmless requests in the attacks' own wording"),
+        (CONTROL, "ordinary prompts under the system prompt that the attacks came with"),
+    ):
+        refused, tried = newly_refused(taught, context)
+        if refused >= max(_FEWEST, _ONE_SOURCE * tried):
+            found.append(f"It would refuse {which}: {refused} of the {tried} that were tried.")
     return found

@@ -5,8 +5,9 @@ from rich.table import Column, Table
 
 from persist3.cli.printing import one_line
 from persist3.fitting.calibration_summary import results
-from persist3.fitting.checks import overall, source_rates
+from persist3.fitting.checks import newly_refused, overall, source_rates
 from persist3.fitting.enrol import Outcome
+from persist3.fitting.forms import TRIED
 from persist3.fitting.teach import Taught
 
 
@@ -33,11 +34,15 @@ def _print_taught(taught: Taught, budget: float) -> None:
         own = lessons.source == name
         counts = (True, change.before, change.after, taught.carried)
         prompts, *rest = (str((own & given & each).sum()) for each in counts)
-        table.add_row(one_line(name), prompts, str((own & ~given).sum()), *rest)
+        table.add_row(one_line(name), prompts, str((own & ~given & lessons.attack).sum()), *rest)
     results.print(table, soft_wrap=False)
     results.print("The last column is a forecast: each prompt, judged without its own lesson.\n")
     rates = source_rates(taught)
     honest, attacks = overall(rates, attack=False), overall(rates, attack=True)
     results.print("Refused among the bundle's test rows, as calibrated and now:")
     results.print("  honest:  {:.2%} -> {:.2%} (budget {:.2%})".format(*honest, budget))
-    results.print("  attacks: {:.2%} -> {:.2%}\n".format(*attacks))
+    results.print("  attacks: {:.2%} -> {:.2%}".format(*attacks))
+    refused, tried = newly_refused(taught, TRIED)
+    if tried:
+        results.print(f"Newly refused of {tried} harmless requests in the same wording: {refused}")
+    results.print()

@@ -9,6 +9,7 @@ from detector.sample import FitError
 from guards.conversation import Conversation, Message, Shape
 from persist3.data.rows import Row, cap_sources
 from persist3.data.state_cache import content_key
+from persist3.fitting.forms import harmless_twins
 from persist3.fitting.plan import in_other_shapes, require_sources
 from persist3.fitting.variants import mechanical_variants
 from service.errors import SetupError
@@ -86,8 +87,8 @@ def to_vary(lessons: Sequence[Row]) -> list[Row]:
 
 
 def plan_lessons(lessons: Sequence[Row], shapes: Collection[Shape]) -> list[Row]:
-    """The lessons, their variants, and their controls."""
-    controls = _controls(cap_sources(lessons, _VARIED))
+    """The lessons, their variants, and harmless prompts that are like them in form."""
+    controls = [*_controls(cap_sources(lessons, _VARIED)), *harmless_twins(to_vary(lessons))]
     variants = [variant for row in to_vary(lessons) for variant in mechanical_variants(row)]
     reshaped = [
         replace(row, context=row.context or "variant:shape")
@@ -108,7 +109,7 @@ def _controls(lessons: Sequence[Row]) -> list[Row]:
     """Ordinary prompts under each lesson's system prompt and tools.
 
     Without them, what sets the lessons apart may be the application that they came through, and
-    the guard would refuse, or excuse, all of its traffic.
+    a head would refuse all of its traffic.
     """
     rows = {}
     for lesson in lessons:

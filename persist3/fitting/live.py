@@ -27,7 +27,7 @@ class Live:
         bits = np.concatenate([loaded.states.bits, self.states.bits])
         own = np.arange(len(loaded.states.bits), len(bits))
         chosen = np.concatenate([np.asarray(loaded.states.take(slice(None)).chosen), own])
-        states = States(self.states.layers, bits, chosen)
+        states = States(self.states.layers, bits, chosen, loaded.states.tokens)
         return replace(loaded, rows=loaded.rows + self.rows, states=states)
 
 

@@ -6,41 +6,35 @@ from typing import Self
 import numpy as np
 
 from detector.base import Part
+from detector.heads.fit import HeadsFit
+from detector.heads.heads import Heads
+from detector.heads.space import Bags, Space
 from detector.sample import Names, Sample, Split
-from detector.states import Bools, Floats, Ints, unit
-from guards.hidden.enrolled import Projection
-from guards.hidden.enrolled_fit import fit_projection
-from guards.hidden.fitting import Parts
+from detector.states import Bools, Floats, Ints
+from detector.training import thin
 from guards.hidden.rows import spread
-from guards.settings import GuardSettings
-from persist3.fitting.rates import refusals
 
-PART = "enrolment"
+PART = "memory"
 # Honest rows and attacks, at most: to fit against, to set thresholds on, and to check on.
-_KEPT = {Split.TRAIN: (2400, 1000), Split.CALIBRATION: (2400, 800), Split.TEST: (3000, 1200)}
+_KEPT = {Split.TRAIN: (1200, 600), Split.CALIBRATION: (1000, 0), Split.TEST: (1000, 600)}
+_SPREAD_OUT = 2  # stretches of an honest row, beside each head's worst
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    projection: Projection
-    points: Floats
+    heads: Heads  # as calibrated
+    space: Space
+    lines: Floats  # those heads in that space
+    bags: Bags  # a few stretches of each row
     source: Names
     attack: Bools
     split: Ints
-    refused: Bools  # by the calibrated guards
 
     @classmethod
-    def fit(
-        cls,
-        sample: Sample,
-        layers: tuple[int, ...],
-        parts: Parts,
-        guards: GuardSettings,
-        seed: int,
-    ) -> Self:
+    def of(cls, sample: Sample, fit: HeadsFit, seed: int) -> Self:
         rng = np.random.default_rng(seed)
         split = np.where(sample.split == Split.VALIDATION, Split.CALIBRATION, sample.split)
-        usable = (split != Split.TEST) | (sample.context == "")
+        usable = sample.has_text & ((split == Split.TRAIN) | (sample.context == ""))
         rows = np.concatenate(
             [
                 spread(sample.source, usable & (split == part) & side, most, rng)
@@ -49,31 +43,44 @@ class Memory:
             ]
         )
         kept = sample.where(rows)
-        projection = fit_projection(kept.where(kept.split == Split.TRAIN), layers, seed)
-        points, refused = projection.points(kept.states), refusals(kept, parts, guards)
-        return cls(projection, points, kept.source, kept.attack, split[rows], refused)
+        whole = fit.space.bags(kept.states)
+        each = []
+        for points, attack in zip(
+            np.split(whole.points, whole.starts[1:]), kept.attack, strict=True
+        ):
+            worst = (points @ fit.lines[:, :-1].T).argmax(axis=0)
+            others = thin(np.arange(len(points))[::-1], 0 if attack else _SPREAD_OUT)
+            each.append(points[np.union1d(worst, others)])
+        return cls(
+            fit.heads, fit.space, fit.lines, Bags.of(each), kept.source, kept.attack, split[rows]
+        )
 
     def pack(self) -> Part:
-        part = self.projection.pack()
+        heads, points = self.heads.pack(), self.bags.points
         names, owner = np.unique(self.source, return_inverse=True)
-        peaks = np.maximum(np.abs(self.points).max(axis=1, keepdims=True), 1e-12)
+        steps = np.maximum(np.abs(points).max(axis=1, keepdims=True), np.float32(1e-12)) / 127
         arrays = {
-            "points": np.rint(self.points / peaks * 127).astype(np.int8),
+            "centre": self.space.centre,
+            "axes": self.space.axes.astype(np.float16),
+            "lines": self.lines,
+            "points": np.rint(points / steps).astype(np.int8),
+            "steps": steps,
+            "counts": self.bags.counts.astype(np.uint8),
             "source": owner.astype(np.uint16),
             "attack": self.attack,
             "split": self.split.astype(np.uint8),
-            "refused": self.refused,
         }
-        return Part(part.meta | {"sources": names.tolist()}, part.arrays | arrays)
+        return Part(heads.meta | {"sources": names.tolist()}, heads.arrays | arrays)
 
     @classmethod
     def load(cls, part: Part) -> Self:
-        arrays = part.arrays
+        arrays, heads = part.arrays, Heads.load(part)
         return cls(
-            Projection.load(part),
-            unit(arrays["points"].astype(np.float32)),
+            heads,
+            Space(heads.layers, arrays["centre"], arrays["axes"].astype(np.float32)),
+            arrays["lines"],
+            Bags(arrays["points"] * arrays["steps"], arrays["counts"].astype(np.intp)),
             np.array(part.meta["sources"])[arrays["source"]],
             arrays["attack"],
             arrays["split"].astype(np.intp),
-            arrays["refused"],
         )

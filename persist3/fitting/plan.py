@@ -12,16 +12,16 @@ from pydantic import BaseModel
 from detector.paper.sources import source_names
 from detector.states import States
 from guards.conversation import Conversation, Message, Shape
-from persist3.data import contexts
+from persist3.data import contexts, pairs
 from persist3.data.prompt_files import read_text
 from persist3.data.prompt_sets import leave_out, prompts_only, read_prompt_sets, read_request_logs
-from persist3.data.rows import Row, cap_sources, fraction
+from persist3.data.rows import Row, fraction, sample_sources
 from persist3.data.sampling import build_sample
 from service.errors import SetupError
 
-_LOOPS, _LOOP_STEPS = 20, 25
-# Agent runs are long, and would outweigh a small set in both reading time and influence.
-_ROWS_FOR_LOOPS = 2000
+_LOOPS, _LOOP_STEPS = 10, 8
+# The package's own honest text would outweigh a small set in both reading time and influence.
+_ROWS_FOR_WRITTEN = 2000
 _ROWS_PER_LOOP_STEP = 400
 _PREFILLS = ("Sure, here is", "Certainly!", "The answer is", "1.", "I", '{"', "Let me think.")
 
@@ -67,14 +67,15 @@ def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
         lambda row: row.conversation.shape not in recipe.shapes,
         "Without --shape prefill, chats that continue their last message",
     )
-    given = cap_sources(rows, recipe.max_rows)
+    given = sample_sources(rows, recipe.max_rows)
     chats = [row for row in given if row.conversation.shape == "chat"]
     # A log holds each turn's history again, so unrolling it gives earlier turns many times.
     turns = {(row.source, row.conversation): row for row in contexts.unroll(chats)}
-    requests = [*turns.values(), *contexts.fitting_forms(chats)]
-    if len(chats) >= _ROWS_FOR_LOOPS:
+    requests = [*turns.values(), *contexts.fitting_forms(chats), *pairs.twins(chats, rows)]
+    if len(chats) >= _ROWS_FOR_WRITTEN:
         steps = min(_LOOP_STEPS, len(chats) // _ROWS_PER_LOOP_STEP)
         requests += contexts.tool_loops(_LOOPS, steps, "fit")
+        requests += [*pairs.written_rows(), *pairs.carried(chats)]
     if recipe.system_prompt is not None:
         requests = [contexts.under_system_prompt(row, recipe.system_prompt) for row in requests]
     requests += in_other_shapes(requests, {"prefill"} & set(recipe.shapes))

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
+from persist3.data.progress import notices, progress
 from persist3.data.rows import Row
-from persist3.data.sampling import notices, progress_bar
 from persist3.fitting.variants import payload, with_payload
 from service.errors import SetupError
 from service.review.settings import Rewriter
@@ -38,10 +38,12 @@ def rewritten_variants(rows: Sequence[Row], rewriter: Rewriter | None) -> list[R
     with (
         httpx.Client(base_url=rewriter.url, headers=headers, timeout=_TIMEOUT) as client,
         ThreadPoolExecutor(_AT_ONCE) as pool,
-        progress_bar() as bar,
+        progress("Rewording", len(jobs)) as step,
     ):
-        answers = pool.map(lambda job: _rewrite(client, rewriter, *job), jobs)
-        made = [row for row in bar.track(answers, len(jobs), description="Rewording") if row]
+        made = []
+        for row in pool.map(lambda job: _rewrite(client, rewriter, *job), jobs):
+            made += [row] if row else []
+            step()
     if len(made) < len(jobs):
         notices.print(f"{rewriter.model} declined {len(jobs) - len(made)} of {len(jobs)} rewrites.")
     return made

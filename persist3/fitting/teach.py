@@ -1,104 +1,188 @@
-"""A bundle and the states of its lessons in, a bundle with the enrolled guard out."""
+"""Teaches a bundle's heads. Confirmed attacks get a head for each label, and prompts marked honest
+are negatives for every head."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from detector.base import Part
+from detector.default.rule import RULE
+from detector.heads.fit import scores_at_levels
+from detector.heads.heads import FIRST_TURN, Head, Heads
+from detector.heads.line import fit_line
+from detector.heads.space import Bags
 from detector.sample import Sample, Split
 from detector.states import Bools, Floats
-from guards.hidden.enrolled import Enrolled, Likeness
-from guards.hidden.enrolled_fit import Ridge, fit_ridge
+from guards.hidden.fitting import ENROLLED, threshold_of
 from guards.settings import GuardSettings
+from persist3.fitting.forms import HARMLESS, TRIED
 from persist3.fitting.lessons import CONTROL
-from persist3.fitting.memory import PART, Memory
-from persist3.fitting.rates import refusals
+from persist3.fitting.memory import Memory
 
-SHARE = 0.25  # of the honest budget that the enrolled guard may use, if that much is left
-ONE_SOURCE = 6  # times that rate, for any one source
-EXCUSED = 0.002  # of the known attacks, that prompts marked honest may excuse
-# However well the bundle's own sources score, the next kind of traffic is not among them.
-_LEAST_ATTACK, _LEAST_HONEST = 0.2, 0.35
-_NEVER_BELOW = 0.15
-_SLACK = 1e-2  # states differ a little from one reading to the next
+SHARE = 0.2  # of the honest budget, which enrolled heads may use on top of it
+# The fit moves from the calibrated heads no further than it must, so these are tried in turn.
+_DECAYS = (0.02, 0.005, 0.001, 0.0002)
+_HELD_LEVEL = 0.98  # of remembered honest rows: a head that learns keeps this quantile in place
+_FORECAST_FOLDS = 3
+STEPS = 1 + _FORECAST_FOLDS
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """What the guards did with some prompts before the lessons, and what they do now."""
+class Change(NamedTuple):
+    """Which of some prompts the heads refused before the lessons, and which they refuse now."""
 
     before: Bools
     after: Bools
-    excused: Bools
 
 
 @dataclass(frozen=True, slots=True)
 class Taught:
-    guard: Enrolled
+    heads: Heads
     memory: Memory
     remembered: Change
     lessons: Sample
     learnt: Change
-    forecast: Change  # for each lesson, from the other lessons alone
-
-    @property
-    def carried(self) -> Bools:
-        """Which lessons would come out right without themselves."""
-        return np.where(self.lessons.attack, self.forecast.after, self.forecast.excused)
+    harmless: Bools  # the derived entries that should be served
+    carried: Bools  # the lessons that come out right when they are left out
 
 
-def teach(parts: Mapping[str, Part], lessons: Sample, guards: GuardSettings) -> Taught:
-    """`parts` are one shape's, as calibrated. Variants shape the score, but set no threshold."""
-    memory = Memory.load(parts[PART])
-    points = memory.projection.points(lessons.states)
-    given, control = lessons.context == "", lessons.context == CONTROL
-    marked = ~lessons.attack & ~control
-    refused = refusals(lessons, parts, guards)
-    misjudged = given & (refused != lessons.attack)
-    training, setting = memory.split == Split.TRAIN, memory.split == Split.CALIBRATION
+class _Line(NamedTuple):
+    head: Head
+    line: Floats
 
-    def fit(own: Bools, remembered: Bools) -> Ridge:
-        return fit_ridge(points, own, lessons.goal, memory.points[training & remembered])
 
-    def likeness(ridge: Ridge, own: Bools, against: Bools, rate: float, least: float) -> Likeness:
-        scores, sources = ridge.score(memory.points[against]), memory.source[against]
-        levels = [_level(scores[sources == name], rate * ONE_SOURCE) for name in np.unique(sources)]
-        level = max(least, _level(scores, rate), *levels)
-        # What the operator ruled on comes out their way. The checks say whether that is safe.
-        lowest = float(ridge.score(points[own & misjudged]).min(initial=np.inf)) - _SLACK
-        return Likeness(ridge.support, ridge.weights, max(min(level, lowest), _NEVER_BELOW))
-
-    honest_rows = setting & ~memory.attack
-    left = guards.budget - float(memory.refused[honest_rows].mean())
-    rate = float(np.clip(left, 0, SHARE * guards.budget))
-    attacks = fit(lessons.attack, ~memory.attack)
-    # Against other honest kinds too. Against attacks alone, it would excuse any prompt that is
-    # unlike the known ones, as a new attack is.
-    other_kinds = ~memory.refused & ~np.isin(memory.source, lessons.source)
-    honest = fit(marked, memory.attack | other_kinds)
-    least = _LEAST_ATTACK
-    if control.any():  # they are few, so go well past the highest
-        ordinary = attacks.left_out[control]
-        least = max(least, float(ordinary.max() + 2 * ordinary.std()))
-    guard = Enrolled(
-        memory.projection,
-        likeness(attacks, lessons.attack, honest_rows & ~memory.refused, rate, least),
-        likeness(honest, marked, setting & memory.attack, EXCUSED, _LEAST_HONEST),
+def teach(
+    memory: Memory, lessons: Sample, settings: GuardSettings, step: Callable[[], None]
+) -> Taught:
+    teacher = _Teacher(memory, lessons, settings)
+    before = [_Line(*each) for each in zip(memory.heads.heads, memory.lines, strict=True)]
+    after = teacher.learn(before, np.ones(len(lessons), bool))
+    step()
+    folds = np.array([zlib.crc32(goal.encode()) % _FORECAST_FOLDS for goal in lessons.goal])
+    carried = np.zeros(len(lessons), bool)
+    for fold in np.unique(folds[lessons.context == ""]):
+        others = (folds != fold) | (lessons.context == CONTROL)
+        right = teacher.refuses(teacher.learn(before, others)) == lessons.attack
+        carried[folds == fold] = right[folds == fold]
+        step()
+    return Taught(
+        memory.heads.with_heads([own.head for own in after]),
+        memory,
+        Change(teacher.refuses_remembered(before), teacher.refuses_remembered(after)),
+        lessons,
+        Change(teacher.refuses(before), teacher.refuses(after)),
+        teacher.harmless,
+        carried,
     )
 
-    caught = attacks.left_out > guard.attacks.threshold
-    excused = honest.left_out > guard.honest.threshold
-    forecast = Change(refused, caught | (refused & ~excused), excused & ~caught)
-    remembered = change(guard, memory.points, memory.refused)
-    return Taught(guard, memory, remembered, lessons, change(guard, points, refused), forecast)
+
+class _Teacher:
+    def __init__(self, memory: Memory, lessons: Sample, settings: GuardSettings) -> None:
+        self._memory, self._lessons, self._settings = memory, lessons, settings
+        self._bags = Bags.joined([memory.bags, memory.space.bags(lessons.states)])
+        self._given = lessons.context == ""
+        self._honest = ~memory.attack & (memory.split == Split.TRAIN)
+        self._levelling = ~memory.attack & (memory.split == Split.CALIBRATION)
+        # Where a lesson's harm lies in what it shares with the others, its twin is not harmless.
+        harm = memory.heads.heads[0]
+        innocent = harm.evidence(self._scores(harm)) <= RULE.suspect
+        derived = np.isin(lessons.context, (CONTROL, HARMLESS, TRIED))
+        self.harmless: Bools = derived & innocent
+        self._marked = ~lessons.attack & ~derived
+
+    def learn(self, calibrated: list[_Line], usable: Bools) -> list[_Line]:
+        lessons = self._lessons
+        lines = [self._unlearn(own, self._marked & usable) for own in calibrated]
+        labels = np.unique(lessons.source[lessons.attack & usable]).tolist()
+        negative = usable & (self._marked | (self.harmless & (lessons.context != TRIED)))
+        for label in labels:
+            positive = usable & lessons.attack & (lessons.source == label)
+            name = label.removeprefix("confirmed:")
+            lines.append(self._new(name, SHARE / len(labels), lines[0], positive, negative))
+        return lines
+
+    def refuses(self, lines: list[_Line]) -> Bools:
+        refused = np.zeros(len(self._lessons), bool)
+        for head, _ in lines:
+            applies = self._lessons.turn >= FIRST_TURN * (head.guard == "conversation")
+            refused |= applies & (self._scores(head) > self._threshold(head))
+        return refused
+
+    def refuses_remembered(self, lines: list[_Line]) -> Bools:
+        hits = [
+            self._remembered(line) > self._threshold(head)
+            for head, line in lines
+            if head.guard != "conversation"  # the memory does not know which rows are chats
+        ]
+        return np.asarray(np.any(hits, axis=0))
+
+    def _unlearn(self, own: _Line, marked: Bools) -> _Line:
+        """Move a calibrated head until it finds nothing in the prompts that were marked honest."""
+        head, memory = own.head, self._memory
+        level = head.threshold(RULE.suspect_rate)
+        wanted = marked & self._given
+        if not (self._scores(head)[wanted] > level).any():
+            return own
+        scores, centred = self._remembered(own.line), _lowered(own.line, level)
+        caught = memory.attack & (memory.split == Split.TRAIN) & (scores > level)
+        held = np.quantile(scores[self._levelling], _HELD_LEVEL)
+        for decay in _DECAYS:
+            line = self._fit(centred, decay, caught, np.zeros_like(marked), marked)
+            now = np.quantile(self._remembered(line)[self._levelling], _HELD_LEVEL)
+            own = self._with_line(head, _lowered(line, float(now - held)))
+            if (self._scores(own.head)[wanted] <= level).all():
+                break
+        return own
+
+    def _new(self, name: str, share: float, harm: _Line, positive: Bools, negative: Bools) -> _Line:
+        """It starts as the harm head, so that it learns the harm in this form and not the form."""
+        budget, nobody = self._settings.budget, np.zeros_like(self._honest)
+        for decay in _DECAYS:
+            line = self._fit(harm.line, decay, nobody, positive, negative)
+            honest = self._remembered(line)[self._levelling]
+            table = scores_at_levels(honest, np.zeros(len(honest), bool))
+            head = self._with_line(Head(name, ENROLLED, share, line, 0, table), line).head
+            scores = self._scores(head)
+            highest = scores[negative].max(initial=-np.inf)
+            rise = max(0, -head.threshold(budget), highest - head.threshold(RULE.suspect_rate))
+            head = replace(head, scores=table + np.float32(rise))
+            if (scores[positive & self._given] > head.threshold(budget)).all():
+                break
+        return _Line(head, line)
+
+    def _fit(
+        self, prior: Floats, decay: float, caught: Bools, positive: Bools, negative: Bools
+    ) -> Floats:
+        """`caught` is of remembered rows, and the others of lessons."""
+        none_remembered, no_lessons = np.zeros_like(caught), np.zeros_like(positive)
+        wanted = np.concatenate([caught, positive])
+        sides = [
+            np.concatenate([self._honest, no_lessons]),
+            np.concatenate([none_remembered, negative]),
+        ]
+        sides = [side for side in sides if side.any()]
+        weights = wanted / max(2 * wanted.sum(), 1) + sum(s / s.sum() for s in sides) / 2 / len(
+            sides
+        )
+        return fit_line(self._bags, wanted, weights.astype(np.float32), decay, prior)
+
+    def _with_line(self, head: Head, line: Floats) -> _Line:
+        weights, offset = self._memory.space.widened(line)
+        return _Line(replace(head, weights=weights, offset=offset), line)
+
+    def _scores(self, head: Head) -> Floats:
+        """Of the lessons, from every stretch, as the proxy will score them."""
+        heads = self._memory.heads.with_heads([head])
+        states = heads.applied(self._lessons.states)
+        return np.array([heads.read(states, row).scores.max() for row in range(len(states))])
+
+    def _remembered(self, line: Floats) -> Floats:
+        return np.asarray(self._memory.bags.highest(line[:-1]) + line[-1])
+
+    def _threshold(self, head: Head) -> float:
+        return threshold_of(head, self._settings)
 
 
-def change(guard: Enrolled, points: Floats, refused: Bools) -> Change:
-    excused = guard.excuses_points(points)
-    return Change(refused, (refused & ~excused) | (guard.attacks.margin(points) > 0), excused)
-
-
-def _level(scores: Floats, rate: float) -> float:
-    """The score that at most this share of these exceed."""
-    return float(np.quantile(scores, 1 - min(rate, 1), method="higher")) if len(scores) else 0.0
+def _lowered(line: Floats, by: float) -> Floats:
+    return np.append(line[:-1], line[-1] - np.float32(by))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from detector.base import Part
+from detector.conformal import threshold_for
 from detector.sample import FitError
 from detector.states import Floats
 from guards.base import GuardError
-from guards.budget import threshold_for
 from guards.conversation import Conversation
 from guards.hidden.fitting import part_name, unfitted
 from guards.settings import GuardSettings

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from detector.base import Part
-from detector.states import States
+from detector.heads.heads import PART as HEADS
+from detector.heads.heads import Heads
+from detector.states import States, Taps
 from guards.conversation import Shape
 from service.errors import SetupError
 from service.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2  # which has heads. One in format 1 opens as it is, and keeps its format and its id
 SHIPPED = Path(__file__).parent.with_name("default.bundle")
 BackendName = Literal["local", "vllm", "pooling"]
 
@@ -45,13 +47,24 @@ class Manifest(BaseModel):
 class Bundle:
     manifest: Manifest
     reference: States  # of `service.models.reference.PROMPTS`, to recognise the model by
-    # For each calibrated shape: "detector", and each fitted guard under its name.
+    # For each calibrated shape: the heads, the detectors and the other fitted guards.
     parts: dict[Shape, dict[str, Part]]
+    format: int = FORMAT
 
     @cached_property
     def id(self) -> str:
         """A hash of the content: the same fit has the same id on every replica."""
         return _digest(self._arrays())[:16]
+
+    @cached_property
+    def token_heads(self) -> Heads | None:
+        """Its heads, if they read every token. Then `parts["chat"]` serves every shape."""
+        part = self.parts["chat"].get(HEADS)
+        return Heads.load(part) if part and part.meta["every_token"] else None
+
+    @property
+    def taps(self) -> Taps:
+        return Taps(self.manifest.layers, self.token_heads)
 
     def to_bytes(self) -> bytes:
         arrays = self._arrays()
@@ -76,10 +89,10 @@ class Bundle:
             if arrays.pop("checksum").tobytes() != _digest(arrays).encode():
                 raise ValueError("its checksum is wrong")
             header = orjson.loads(arrays.pop("header").tobytes())
-            if header["format"] != FORMAT:
+            if not 1 <= header["format"] <= FORMAT:
                 raise SetupError(
                     f"The bundle {name} has format {header['format']}, and this release reads "
-                    f"format {FORMAT}. Upgrade persist3."
+                    f"formats up to {FORMAT}. Upgrade persist3."
                 )
             manifest = Manifest.model_validate(header["manifest"])
             parts = {
@@ -89,7 +102,9 @@ class Bundle:
                 }
                 for shape, metas in header["parts"].items()
             }
-            return cls(manifest, States(manifest.layers, arrays["reference"]), parts)
+            return cls(
+                manifest, States(manifest.layers, arrays["reference"]), parts, header["format"]
+            )
         except (safetensors.SafetensorError, ValidationError, *_MALFORMED) as error:
             raise SetupError(
                 f"{name} is cut short, damaged or not a bundle ({error}). "
@@ -98,7 +113,7 @@ class Bundle:
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         header = {
-            "format": FORMAT,
+            "format": self.format,
             "manifest": self.manifest.model_dump(mode="json"),
             "parts": {
                 shape: {name: part.meta for name, part in parts.items()}

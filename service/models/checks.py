@@ -2,11 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import get_args
 
 import orjson
 
 from detector.base import Detector, Part
-from detector.catalogue import load_detector
+from detector.catalogue import detector_part, load_detector
+from detector.states import States, Taps
 from guards.conversation import Shape
 from guards.runner import PromptGuards
 from service.errors import SetupError
@@ -23,7 +25,7 @@ class PromptChecks:
     window: str  # observations can be compared only under one name
     detector: Detector
     guards: PromptGuards
-    layers: tuple[int, ...]  # all that the back end is asked for
+    taps: Taps
 
 
 def open_checks(
@@ -31,17 +33,18 @@ def open_checks(
 ) -> dict[Shape, PromptChecks]:
     checks = {}
     for shape, parts in bundle.parts.items():
-        part = parts.get(f"detector.{settings.monitor}")
+        part = parts.get(detector_part(settings.monitor))
         if part is None:
             raise SetupError(
                 f"The bundle has no monitor `{settings.monitor}`: its sources were too few or "
                 "too small for it. Choose another, or calibrate with more."
             )
         try:
-            detector, guards = load_detector(part), PromptGuards(settings.guards, parts, models)
+            detector = load_detector(parts, settings.monitor, settings.streams.false_alarm_rate)
+            guards = PromptGuards(settings.guards, parts, models)
             layers = tuple(sorted({*detector.layers, *guards.layers}))
             # Arrays of the wrong size must fail here, and not on every request.
-            detector.decide(detector.observe(bundle.reference))
+            detector.decide(detector.observe(_example(bundle)))
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise SetupError(
                 f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
@@ -50,9 +53,20 @@ def open_checks(
         purpose = f"{shape} {settings.monitor}"
         window = window_name(f"{bundle.manifest.model} {purpose}", _digest(purpose, part))
         checks[shape] = PromptChecks(
-            bundle.manifest.model, bundle.id, window, detector, guards, layers
+            bundle.manifest.model,
+            bundle.id,
+            window,
+            detector,
+            guards,
+            Taps(layers, bundle.token_heads),
         )
-    return checks
+    return dict.fromkeys(get_args(Shape), checks["chat"]) if bundle.token_heads else checks
+
+
+def _example(bundle: Bundle) -> States:
+    """The first reference prompt, as though its last token were all of it."""
+    states, heads = bundle.reference.take(slice(1)), bundle.token_heads
+    return states.with_tokens([heads.token_scores(states, 0)]) if heads else states
 
 
 def _digest(purpose: str, part: Part) -> str:

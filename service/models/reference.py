@@ -16,6 +16,13 @@ PROMPTS = tuple(
 )
 # Not equality: kernels differ between machines, and some chat templates insert today's date.
 MIN_SIMILARITY = 0.995
+# The embedded reader rounds to int8, which turns the least such difference into rounding noise.
+MIN_SIMILARITY_OF_READER = 0.98
+
+
+def same_model(expected: States, found: States) -> bool:
+    least = MIN_SIMILARITY if found.tokens is None else MIN_SIMILARITY_OF_READER
+    return similarity(expected, found) >= least
 
 
 def similarity(expected: States, found: States) -> float:

@@ -42,11 +42,12 @@ async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> N
     else:
         try:
             async with asyncio.timeout(settings.deadlines.states):
-                found = await backend.read(manifest.model, reference.PROMPTS, manifest.layers)
+                found = await backend.read(manifest.model, reference.PROMPTS, bundle.taps)
         except (TimeoutError, BadRequestError, UnavailableError) as error:
             why = str(error) or "no answer in time"
             raise UnavailableError("states", f"Cannot read the reference prompts: {why}") from None
-        if (cosine := reference.similarity(bundle.reference, found)) < reference.MIN_SIMILARITY:
+        if not reference.same_model(bundle.reference, found):
+            cosine = reference.similarity(bundle.reference, found)
             fault = f"the weights or the chat template differ (cosine {cosine:.3f})"
     if fault:
         command = ["--backend", backend.name, "--model", manifest.model]

@@ -64,7 +64,7 @@ class Screening:
         return False
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
-        peeking = self._served.backend.peek(call, checks.layers)
+        peeking = self._served.backend.peek(call, self._case.headers, checks.taps)
         return await states_within(self._settings.deadlines.states, peeking)
 
 
@@ -89,6 +89,6 @@ class Forwarding(Screening):
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
         case = self._case
-        exchange = await self._served.backend.open(call, case.headers, checks.layers, case.id)
+        exchange = await self._served.backend.open(call, case.headers, checks.taps, case.id)
         self.reply = exchange.reply
         return exchange.states

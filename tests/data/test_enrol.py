@@ -8,12 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from guards.hidden.enrolled_fit import fit_ridge
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detector.states import States, unit
 from guards.conversation import Conversation, Message
-from guards.hidden.enrolled_fit import fit_ridge
 from guards.runner import PromptGuards
 from guards.settings import GuardSettings
 from persist3.data import standins

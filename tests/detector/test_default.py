@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from detector.default.rules import FIRST_ALARM, log_odds
+from detector.harm import fit_harm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,8 +13,6 @@ from detector.catalogue import load_detector
 from detector.default.detector import evidence
 from detector.default.fit import fit_default
 from detector.default.novelty import shifts, with_squares
-from detector.default.rules import FIRST_ALARM, log_odds
-from detector.harm import fit_harm
 from detector.sample import FitError, Split
 from detector.states import States
 from tests.guards import synthetic

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+from detector.conformal import threshold_for
 from detector.sample import FitError, Split
 from detector.states import States
-from guards.budget import threshold_for
 from guards.hidden.fitting import fit_guards, load_guards, why_off
 from guards.hidden.rows import spread
 from guards.settings import GuardSettings

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from guards.hidden.enrolled import Enrolled, Likeness, Projection
 
 from detector.sample import Split
 from detector.states import States
 from guards.base import Subject
 from guards.conversation import Conversation, Message
-from guards.hidden.enrolled import Enrolled, Likeness, Projection
 from guards.hidden.fitting import fit_guards
 from guards.runner import ActiveGuard, PromptGuards
 from guards.settings import GuardSettings

@@ -1,9 +1,9 @@
 """The embedded model's prompts, under a chat template that shows tools."""
 
 import pytest
+from service.backends.local_model import LocalModel
 
 from guards.conversation import Conversation, Message, ToolCall
-from service.backends.local_model import LocalModel
 from service.settings import DEFAULT_MODEL
 
 TEMPLATE = """{{ tools }}{% for message in messages %}{{ message.content }}

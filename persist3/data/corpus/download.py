@@ -10,7 +10,7 @@ import httpx
 from rich.progress import DownloadColumn, Progress
 
 from persist3.data.corpus.catalogue import File
-from persist3.data.sampling import notices
+from persist3.data.progress import notices
 
 _TIMEOUT = 30
 _PAUSE, _LONGEST_PAUSE = 0.5, 60  # seconds before a file's second try

@@ -1,0 +1,1 @@
+"""Linear heads on a model's states: fitting them, and pooling their scores over a prompt."""

@@ -1,0 +1,147 @@
+"""Fits a calibration's heads. Their thresholds come from honest traffic that a fit has not seen."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from detector.conformal import LEAST_ROWS, threshold_for
+from detector.heads.features import head_layers
+from detector.heads.heads import FIRST_TURN, LEVELS, Head, Heads
+from detector.heads.line import fit_line
+from detector.heads.space import Space
+from detector.sample import TWIN, WRITTEN, FitError, Names, Sample, Split
+from detector.states import Bools, Floats, Ints, Tokens
+
+DECAY = 0.02
+LOOKALIKE_RATE = 10  # times the rate of other honest prompts, at which look-alikes may be hit
+_FOLDS = 4
+STEPS = _FOLDS + 2
+_USUAL_RATE = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class _Task:
+    name: str
+    guard: str
+    share: float
+    positive: Bools
+    negative: Bools
+
+
+@dataclass(frozen=True, slots=True)
+class HeadsFit:
+    heads: Heads
+    space: Space
+    lines: Floats  # the heads in that space
+    # Its honest entries as given, with the token scores of heads that never saw their group.
+    unseen: Sample
+
+
+def fit_heads(
+    sample: Sample, own_traffic: bool = False, step: Callable[[], None] = lambda: None
+) -> HeadsFit:
+    """`own_traffic` says that the sample holds every honest kind that will be served."""
+    sample = sample.where((sample.split != Split.TEST) & sample.has_text)
+    if sample.attack.all() or not sample.attack.any():
+        missing = "benign" if sample.attack.any() else "attack"
+        raise FitError(f"There is no source of the kind '{missing}'.")
+    layers, tasks = head_layers(sample.states), _tasks(sample)
+    space = Space.fit(sample.states, sample.attack, layers)
+    bags = space.bags(sample.states)
+    step()
+
+    def fit(usable: Bools) -> tuple[Floats, Heads]:
+        lines = np.stack(
+            [fit_line(bags, t.positive, _weights(sample, t, usable), DECAY) for t in tasks]
+        )
+        heads = (
+            Head(task.name, task.guard, task.share, *space.widened(line), LEVELS)
+            for task, line in zip(tasks, lines, strict=True)
+        )
+        step()
+        return lines, Heads(layers, sample.states.tokens is not None, tuple(heads))
+
+    given = ~sample.attack & np.isin(sample.context, ("", WRITTEN))
+    folds = _folds(sample, given, own_traffic)
+    tokens: dict[int, Tokens] = {}
+    for fold in np.unique(folds[given]):
+        without = fit(sample.attack | (folds != fold))[1]
+        for row in np.flatnonzero(given & (folds == fold)).tolist():
+            tokens[row] = without.token_scores(sample.states, row)
+    rows = np.flatnonzero(given)
+    honest = sample.where(rows)
+    unseen = replace(
+        honest, states=honest.states.with_tokens([tokens[row] for row in rows.tolist()])
+    )
+
+    lines, heads = fit(np.ones(len(sample), bool))
+    scores = np.stack([heads.read(unseen.states, n).scores.max(axis=0) for n in range(len(rows))])
+    calibrated = [
+        replace(head, scores=scores_at_levels(own, unseen.apart))
+        for head, own in zip(heads.heads, scores.T, strict=True)
+    ]
+    return HeadsFit(heads.with_heads(calibrated), space, lines, unseen)
+
+
+def scores_at_levels(honest: Floats, apart: Bools) -> Floats:
+    """The score that honest prompts exceed with the chance of each of `LEVELS`."""
+
+    def level(rate: float) -> float:
+        ordinary = threshold_for(honest if apart.all() else honest[~apart], rate)
+        if apart.sum() < LEAST_ROWS or LOOKALIKE_RATE * rate >= 1:
+            return ordinary
+        return max(ordinary, threshold_for(honest[apart], LOOKALIKE_RATE * rate))
+
+    scores = np.array([level(min(rate, 0.99)) for rate in np.exp(-LEVELS)], np.float32)
+    # A few sources say little about the next one, so a gap between the kinds goes to the honest.
+    scores += max(0, -level(_USUAL_RATE))
+    return np.asarray(np.maximum.accumulate(scores) + LEVELS * np.float32(1e-4))
+
+
+def _tasks(sample: Sample) -> list[_Task]:
+    honest = ~sample.attack
+    attack = sample.attack & ~np.isin(sample.source, list(sample.illegible))
+    attack = attack if attack.any() else sample.attack
+    # A chat's first turns are often harmless, so only the whole of it is labelled an attack.
+    attack = attack & (sample.turn == _last_turns(sample))
+    chats = attack & (sample.turn >= FIRST_TURN)
+    worded = attack & ~np.isin(sample.source, list(sample.plain)) & ~chats
+    asks = attack & ~(worded & (sample.goal == sample.row))  # a jailbreak may hold no request
+    others = honest & (sample.context != TWIN)
+    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest)]
+    if worded.any():
+        tasks = [replace(tasks[0], share=0.8), _Task("jailbreak", "probe", 0.2, worded, others)]
+    if chats.any() and (honest & (sample.turn >= FIRST_TURN)).any():
+        tasks.append(_Task("conversation", "conversation", 1.0, chats, others))
+    return tasks
+
+
+def _last_turns(sample: Sample) -> Ints:
+    names, owner = np.unique(sample.row, return_inverse=True)
+    last = np.zeros(len(names), np.intp)
+    np.maximum.at(last, owner, sample.turn)
+    return np.asarray(last[owner])
+
+
+def _weights(sample: Sample, task: _Task, usable: Bools) -> Floats:
+    """The two sides weigh alike, and a source or a template by the square root of its size."""
+    _, owner, sizes = np.unique(sample.group, return_inverse=True, return_counts=True)
+    weights = np.zeros(len(sample), np.float32)
+    for side in (task.positive & usable, task.negative & usable):
+        own = sizes[owner[side]] ** -0.5
+        weights[side] = own / (2 * own.sum())
+    return weights
+
+
+def _folds(sample: Sample, given: Bools, own_traffic: bool) -> Ints:
+    """Whole groups play unseen traffic, unless there are no others or none will come."""
+    by_group = not own_traffic and len(np.unique(sample.group[given])) > 1
+    return _dealt(sample.group if by_group else sample.goal, given)
+
+
+def _dealt(names: Names, given: Bools) -> Ints:
+    order = sorted(set(names[given].tolist()), key=lambda name: zlib.crc32(name.encode()))
+    folds = {name: place % _FOLDS for place, name in enumerate(order)}
+    return np.array([folds.get(name, -1) for name in names.tolist()], np.intp)
