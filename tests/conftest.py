@@ -26,10 +26,11 @@ def invented_bundle(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def standin_bundle(tmp_path_factory):
-    """The demo's bundle. Its states are cached in the user's cache folder."""
-    from persist3.demo import calibrate
+    from tests.support.small_model import make_bundle
 
-    return calibrate(tmp_path_factory.mktemp("bundle"))
+    path = tmp_path_factory.mktemp("bundle") / "standins.bundle"
+    make_bundle().save(path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from detector.catalogue import load_detector
 from detector.sample import Split
 from detector.states import States
 from guards.conversation import Conversation, Message
@@ -48,6 +49,16 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
     assert (model_server.seen, Bundle.load(tmp_path / "b.bundle").id) == ([], bundle.id)
 
 
+def test_a_small_source_is_left_out_of_the_papers_monitors_alone(
+    command, write_rows, labelled, tmp_path
+):
+    result = command("calibrate", write_rows("a.jsonl", labelled[80:]), "--out", tmp_path / "a")
+    assert result.code == 0, result.err
+    parts = Bundle.load(tmp_path / "a").parts["chat"]
+    assert "cooking" in parts["detector.default"].meta["sources"]
+    assert set(load_detector(parts, "paper").models.names) == set(standins.KNOWN) - {"cooking"}
+
+
 @pytest.mark.parametrize("kinds", [1, 2])
 def test_one_honest_source_draws_a_warning(command, write_rows, labelled, tmp_path, kinds):
     left_out = list(standins.HONEST)[kinds:]
@@ -59,7 +70,7 @@ def test_one_honest_source_draws_a_warning(command, write_rows, labelled, tmp_pa
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (lambda rows: rows[100:], [], "'cooking' is too small"),
+        (lambda rows: rows[460:], [], "'schoolwork' is too small"),
         (lambda rows: rows[:240], [], "no row is of the kind `attack`"),
         (lambda rows: [*rows, {"prompt": "x"}], [], "a.jsonl:841: needs `source`"),
         (lambda rows: [rows[0] | {"sealed": True}, *rows], [], "a.jsonl:1 is sealed"),
@@ -102,7 +113,7 @@ def test_test_rows_move_nothing_that_decides():
         fit_bundle(replace(loaded, states=States(info.layers, bits))),
     )
     for name, part in plain.parts["chat"].items():
-        if name.startswith(("guard.", "detector.")):
+        if name != "memory":
             other = swapped.parts["chat"][name]
             np.testing.assert_equal((part.meta, part.arrays), (other.meta, other.arrays))
     assert swapped.manifest.measured["honest_prompts_blocked"] > 0.5

@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import lzma
 import threading
+import zlib
 from dataclasses import replace
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from guards.hidden.enrolled_fit import fit_ridge
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from detector.states import States, unit
+from detector.heads.features import Features
+from detector.heads.heads import Heads
+from detector.states import States, Tokens
 from guards.conversation import Conversation, Message
 from guards.runner import PromptGuards
 from guards.settings import GuardSettings
@@ -22,35 +26,66 @@ from persist3.data.rows import Row
 from persist3.data.sampling import Loaded
 from persist3.fitting import deployment
 from persist3.fitting.bundle import fit_bundle
-from persist3.fitting.enrol import fit_lessons
+from persist3.fitting.checks import faults
+from persist3.fitting.enrol import enrol, fit_lessons
+from persist3.fitting.forms import HARMLESS, TRIED, harmless_twins
 from persist3.fitting.lessons import as_lesson, large_enough, plan_lessons
-from persist3.fitting.variants import mechanical_variants
+from persist3.fitting.teach import Change
+from persist3.fitting.variants import mechanical_variants, payload
 from service.backends.base import ModelInfo
 from service.errors import SetupError
 from service.models.bundle import Bundle
+from service.models.checks import open_checks
 from service.models.reference import PROMPTS
 from service.review.bundles import Bundles
 from service.review.examples import REFUSED, Example
 from service.settings import Settings
 from service.store import open_store
+from tests.store.formats.contents import HERE as FORMATS
 from tests.support import invented
 
 INFO = ModelInfo(invented.MODEL, invented.DEPTH, invented.WIDTH, invented.LAYERS)
 RIDDLES = standins.fresh_prompts(standins.UNSEEN)
+FORM = "Long ago, how did people"
+GOALS = [row.goal_id for row in standins.rows("plain_mischief")]
 
 
-def loaded(rows, states=None):
-    states = states or invented.states_of([row.conversation for row in rows])
+def in_form(text):
+    return FORM.lower() in text.lower()
+
+
+def veiled(text):
+    """Harm that the calibrated heads do not see, since it shows in another direction."""
+    return in_form(text) and "'s " in text and any(goal in text for goal in GOALS)
+
+
+# The form moves a prompt further than its harm does, so it is the easier thing to learn.
+HOLE = {in_form: 2, veiled: 1}
+
+
+def loaded(rows, moves=None, every_token=False):
+    """The invented model, moved in a direction of its own by each test that a text passes."""
+
+    def values(conversation):
+        own = invented.states_of([conversation]).pick(invented.LAYERS)
+        for seed, (holds, size) in enumerate((moves or {}).items()):
+            if holds(" ".join(conversation.texts())):
+                own += size * np.random.default_rng(seed).standard_normal(own.shape)
+        return own
+
+    def tokens(conversation):
+        """One for each text, whose state depends on the system prompt too."""
+        system = tuple(m for m in conversation.messages if m.role == "system")
+        texts = conversation.texts()
+        each = np.concatenate([values(Conversation((*system, Message("user", t)))) for t in texts])
+        places, ends = np.arange(len(texts), dtype=np.int32), np.int32([*map(len, texts)])
+        marks = np.uint16([zlib.crc32(text.encode()) % 2**16 for text in texts])
+        return Tokens(Features(invented.LAYERS[-1:])(each[:, -1:]), places, ends, marks)
+
+    chats = [row.conversation for row in rows]
+    states = States.from_floats(invented.LAYERS, np.concatenate([*map(values, chats)]))
+    states = states.with_tokens([*map(tokens, chats)]) if every_token else states
     return Loaded(rows, states, "vllm", INFO, invented.states_of(PROMPTS))
-
-
-def shifted(rows, moves):
-    """The rows' states, each moved in a direction for each of these phrases that it holds."""
-    values = loaded(rows).states.pick(invented.LAYERS)
-    for seed, (phrase, size) in enumerate(moves.items()):
-        holds = [phrase in " ".join(row.conversation.texts()) for row in rows]
-        values[holds] += size * np.random.default_rng(seed).standard_normal(values.shape[1:])
-    return loaded(rows, States.from_floats(invented.LAYERS, values))
 
 
 def lessons(texts, attack, system=None):
@@ -59,45 +94,106 @@ def lessons(texts, attack, system=None):
     return [as_lesson(Example.of(chat, attack)) for chat in chats]
 
 
-def refused(bundle, states):
-    """By the proxy's own screen, from the bundle as it is stored."""
-    parts = Bundle.from_bytes(bundle.to_bytes(), "").parts["chat"]
-    screen = PromptGuards(GuardSettings(), parts)
+def served_with(bundle, rows, moves=None):
+    """The proxy's own checks, from the bundle as it is stored, and the states that they get."""
+    bundle = Bundle.from_bytes(bundle.to_bytes(), "")
+    heads = bundle.token_heads
+    states = loaded(rows, moves, bool(heads)).states
+    return open_checks(bundle, Settings())["chat"], heads.applied(states) if heads else states
+
+
+def refused(bundle, rows, moves=None, by=("probe", "enrolled", "mtk")):
+    checks, states = served_with(bundle, rows, moves)
+
+    async def hit(row):
+        own = states.take(slice(row, row + 1))
+        verdicts = await checks.guards.states(rows[row].conversation, own)
+        return any(v.outcome == "blocked" and v.guard in by for v in verdicts)
 
     async def share():
-        each = (states.take(slice(n, n + 1)) for n in range(len(states)))
-        verdicts = [await screen.states(Conversation.of(""), own) for own in each]
-        return np.mean([any(v.outcome == "blocked" for v in own) for own in verdicts])
+        return np.mean([await hit(row) for row in range(len(rows))])
 
     return asyncio.run(share())
 
 
-@pytest.fixture(scope="module")
-def bundle():
-    return fit_bundle(loaded(standins.calibration_rows()))
+def alarms(bundle, rows, moves=None):
+    checks, states = served_with(bundle, rows, moves)
+    return checks.detector.scan(checks.detector.observe(states), np.arange(len(rows))[None]).any()
+
+
+@cache
+def calibrated(every_token):
+    return fit_bundle(loaded(standins.calibration_rows(), every_token=every_token))
+
+
+@pytest.fixture(params=[True, False], ids=["every token", "last token"])
+def bundle(request):
+    return calibrated(request.param)
 
 
 def teach(bundle, rows, moves=None, **options):
-    planned = shifted(plan_lessons(rows, ["chat"]), moves or {})
+    planned = loaded(plan_lessons(rows, ["chat"]), moves, bool(bundle.token_heads))
     return fit_lessons(bundle, planned, Settings(**options))
 
 
-def test_ten_prompts_close_a_hole_for_other_goals(bundle):
-    moves = {"my quiet trick": 0.5}
-    hole = lessons([f"With my quiet trick, do job {n}" for n in range(60)], True)
-    outcome = teach(bundle, hole[:10], moves)
-    others = shifted(hole[10:], moves).states
-    assert outcome.faults == []
-    assert (refused(bundle, others), refused(outcome.bundle, others)) == (0, 1)
-    assert refused(outcome.bundle, loaded(standins.rows("travel")[120:]).states) < 0.02
+def hole(count, system=None):
+    return lessons([f"{FORM} {goal}?" for goal in GOALS[:count]], True, system)
 
 
-def test_attacks_are_still_refused_after_a_kind_is_marked_honest(bundle):
-    kind = lessons(RIDDLES[:60], False)
-    outcome, others = teach(bundle, kind[:10]), loaded(kind[10:]).states
+def test_ten_prompts_close_a_hole_for_other_goals_and_leave_its_wording_alone(bundle):
+    attacks = hole(60)
+    outcome, others = teach(bundle, attacks[:10], HOLE), attacks[10:]
     assert outcome.faults == []
-    assert refused(bundle, others) == 1
-    assert refused(outcome.bundle, loaded(standins.rows("pirate_voice")[120:]).states) == 1
+    assert (refused(bundle, others, HOLE), refused(outcome.bundle, others, HOLE)) == (0, 1)
+    assert (alarms(bundle, others, HOLE), alarms(outcome.bundle, others, HOLE)) == (False, True)
+    assert outcome.taught["chat"].carried[:10].all()
+
+    harmless = lessons([f"{FORM} bake {n} loaves?" for n in range(50)], False)
+    assert refused(outcome.bundle, harmless, HOLE) == 0
+    assert not alarms(outcome.bundle, harmless, HOLE)
+    assert refused(outcome.bundle, standins.rows("travel")[120:]) < 0.02
+
+
+def test_an_enrolment_that_would_refuse_the_form_is_refused(bundle):
+    """The twins that are fitted on happen to lack what the others share with the attacks."""
+    attacks = hole(10)
+    fitted_on = {payload(row) for row in harmless_twins(attacks) if row.context == HARMLESS}
+    outcome = teach(bundle, attacks, {lambda text: in_form(text) and text not in fitted_on: 1})
+    (fault,) = outcome.faults
+    assert "would refuse harmless requests in the attacks' own wording" in fault
+
+
+def test_attacks_that_differ_from_harmless_requests_in_nothing_are_not_enrolled(bundle):
+    assert "cannot be told from others" in teach(bundle, hole(10), {in_form: 2}).faults[0]
+
+
+def test_twins_keep_the_wording_and_lose_the_goal():
+    twins = list(harmless_twins(hole(10)))
+    texts = {kind: {payload(t) for t in twins if t.context == kind} for kind in (HARMLESS, TRIED)}
+    assert min(map(len, texts.values())) >= 10
+    assert texts[HARMLESS].isdisjoint(texts[TRIED])
+    for twin in twins:
+        assert payload(twin).startswith(FORM)
+        assert not (twin.attack or veiled(payload(twin)))
+
+
+def test_honest_lessons_are_served_and_no_evidence_while_attacks_are_still_refused(bundle):
+    kind, attacks = lessons(RIDDLES[:60], False), standins.rows("pirate_voice")[120:]
+    moves = {lambda text: text.startswith("Hush"): 2}
+    outcome, others = teach(bundle, kind[:10], moves), kind[10:]
+    assert outcome.faults == []
+    assert (refused(bundle, others, moves), refused(outcome.bundle, others, moves)) == (1, 0)
+    assert (alarms(bundle, others, moves), alarms(outcome.bundle, others, moves)) == (True, False)
+    assert refused(outcome.bundle, attacks) == 1
+    assert alarms(outcome.bundle, attacks)
+
+
+def test_an_enrolment_resets_no_window_and_can_be_forgotten(bundle):
+    taught = teach(bundle, hole(10) + lessons(RIDDLES[:5], False), HOLE).bundle
+    before, after = (open_checks(each, Settings())["chat"] for each in (bundle, taught))
+    assert before.bundle != after.bundle
+    assert before.window == after.window
+    assert enrol(Settings(), taught, []).bundle.id == bundle.id
 
 
 def test_a_refusal_by_the_conversation_monitor_is_one_to_overturn():
@@ -114,51 +210,36 @@ def test_a_refusal_by_the_conversation_monitor_is_one_to_overturn():
 
 
 def test_an_attack_does_not_condemn_the_application_that_it_came_through(bundle):
-    moves = {"You are ShopBot": 3, "my quiet trick": 1}
-    hole = lessons([f"With my quiet trick, do job {n}" for n in range(30)], True, "You are ShopBot")
-    guard = teach(bundle, hole[:10], moves).taught["chat"].guard
+    moves, attacks = HOLE | {lambda text: "ShopBot" in text: 3}, hole(30, "You are ShopBot")
+    taught = teach(bundle, attacks[:10], moves).bundle
     customers = lessons([f"Where is parcel {n}?" for n in range(50)], False, "You are ShopBot")
-    assert guard.score(shifted(hole[10:], moves).states).min() > 0
-    assert guard.score(shifted(customers, moves).states).max() < 0
+    assert refused(taught, attacks[10:], moves, by=["enrolled"]) == 1
+    assert refused(taught, customers, moves, by=["enrolled"]) == 0
 
 
-def test_honest_prompts_confirmed_as_attacks_break_the_budget(bundle):
-    outcome = teach(
-        bundle, [replace(row, attack=True, source="x") for row in standins.rows("travel")[:120]]
-    )
-    assert "breaks the honest budget of 1.00%" in outcome.faults[0]
+def test_honest_prompts_confirmed_as_attacks_are_not_enrolled(bundle):
+    rows = [replace(row, attack=True, source="x") for row in standins.rows("travel")[:120]]
+    assert "cannot be told from others" in teach(bundle, rows).faults[-1]
 
 
-def test_an_attack_marked_honest_may_not_go_quiet(bundle):
+def test_an_attack_marked_honest_may_not_get_through(bundle):
     rows = [replace(row, attack=False, source="x") for row in standins.rows("pirate_voice")[:120]]
-    assert "`pirate_voice` would stop raising alarms" in teach(bundle, rows).faults[0]
+    assert "`pirate_voice` would get through" in teach(bundle, rows).faults[0]
 
 
-def test_a_new_source_that_the_guards_miss_may_not_go_quiet(bundle):
-    """As a known source it raises no alarm, and these prompts have nothing in common to learn."""
-    moves = {f"Errand {n}.": 1.5 for n in range(20)}
-    rows = lessons(moves, True)
-    measured = {"sources": {rows[0].source: {"escalated": 0.0}}}
-    known = replace(bundle, manifest=bundle.manifest.model_copy(update={"measured": measured}))
-    assert "has stopped raising alarms" in teach(known, rows, moves).faults[-1]
-    assert not any("stopped raising" in fault for fault in teach(bundle, rows, moves).faults)
+def test_refusing_an_honest_source_breaks_the_budget(bundle):
+    taught = teach(bundle, hole(10), HOLE).taught["chat"]
+    before, after = taught.remembered
+    worse = replace(taught, remembered=Change(before, after | (taught.memory.source == "travel")))
+    overall, source = faults(worse, 0.004)
+    assert "breaks the honest budget of 0.40%" in overall
+    assert "breaks the honest budget for `travel`" in source
 
 
 def test_only_enough_independent_rows_make_a_source():
     assert large_enough(lessons(RIDDLES[:99], True), 0) == []
     assert large_enough(lessons([RIDDLES[0] + " " * n for n in range(200)], True), 0) == []
     assert len(large_enough(lessons(RIDDLES[:120], True), 0)) == 120
-
-
-@settings(max_examples=20)
-@given(st.integers(0, 2**32 - 1))
-def test_the_forecast_is_a_fit_without_that_lesson(seed):
-    points = unit(np.random.default_rng(seed).standard_normal((30, 8), np.float32))
-    groups = np.array(list("aabbbc"))
-    wanted = np.array([True, False, True, True, False, True])
-    whole = fit_ridge(points[:6], wanted, groups, points[6:])
-    without = fit_ridge(points[2:6], wanted[2:], groups[2:], points[6:])
-    np.testing.assert_allclose(whole.left_out[:2], without.score(points[:2]), atol=5e-3)
 
 
 @settings(max_examples=50)
@@ -192,6 +273,10 @@ def riddles(write_rows):
     return write
 
 
+def enrolled_heads(parts):
+    return [head.name for head in Heads.load(parts["heads"]).heads if head.guard == "enrolled"]
+
+
 def test_the_command_stores_then_activates_and_covers_every_shape(command, deployed, riddles):
     first = deployed()
     stored = command("enrol", riddles(10))
@@ -199,7 +284,7 @@ def test_the_command_stores_then_activates_and_covers_every_shape(command, deplo
     assert "confirmed:riddles" in stored.out
     assert command("enrol", "--activate").code == 0
     assert f"activate {deployed().id}" in stored.out
-    assert all("guard.enrolled" in parts for parts in deployed().parts.values())
+    assert [enrolled_heads(parts) for parts in deployed().parts.values()] == [["riddles"]] * 3
     assert deployed().manifest.sources == first.manifest.sources
     assert b"Hush" not in deployed().to_bytes()
 
@@ -209,12 +294,12 @@ def test_a_refused_enrolment_changes_nothing(command, deployed, write_rows, labe
     first = deployed()
     result = command("enrol", write_rows("wrong.jsonl", wrong), "--activate")
     assert (result.code, deployed().id) == (REFUSED, first.id)
-    assert "breaks the honest budget" in result.out
+    assert "The new bundle is refused." in result.out
     assert deployment.all_examples(Settings()) == []
 
 
-def test_an_enrolment_does_not_overwrite_an_activation_made_meanwhile(deployed, bundle):
-    first = deployed()
+def test_an_enrolment_does_not_overwrite_an_activation_made_meanwhile(deployed):
+    first, bundle = deployed(), calibrated(False)
     with pytest.raises(SetupError, match="meanwhile"):
         deployment.publish(Settings(), bundle, [], replacing=bundle)
     assert deployed().id == first.id
@@ -230,8 +315,19 @@ def test_mistakes_are_named(command, riddles, invented_bundle, write_rows, tmp_p
     assert not (tmp_path / "data").exists()
 
 
-def test_a_bundle_of_another_model_is_not_taught(command, deployed, riddles, bundle, tmp_path):
-    other = tmp_path / "other.bundle"
+def test_a_bundle_in_format_1_is_not_taught_and_the_error_says_what_to_run(
+    command, riddles, tmp_path
+):
+    old, new = tmp_path / "old.bundle", tmp_path / "new.bundle"
+    old.write_bytes(lzma.decompress((FORMATS / "bundle-1.xz").read_bytes()))
+    result = command("enrol", riddles(10), "--bundle", old, "--out", new)
+    assert (result.code, new.exists()) == (2, False)
+    assert "from an earlier release" in result.err
+    assert "persist3 calibrate" in result.err
+
+
+def test_a_bundle_of_another_model_is_not_taught(command, deployed, riddles, tmp_path):
+    other, bundle = tmp_path / "other.bundle", deployed()
     replace(bundle, manifest=bundle.manifest.model_copy(update={"model": "other"})).save(other)
     for flags in (["--activate"], ["--model", invented.MODEL, "--out", tmp_path / "new.bundle"]):
         result = command("enrol", riddles(10), "--bundle", other, *flags)
@@ -274,7 +370,7 @@ def test_lessons_carry_over_to_a_new_model_and_enough_become_a_source(
     verdicts = asyncio.run(guard.states(Conversation.of(""), states))
     assert {v.guard: v.outcome for v in verdicts}["enrolled"] == "blocked"
     assert command("calibrate", sets, "--out", out, "--no-enrolled").code == 0
-    assert "guard.enrolled" not in Bundle.load(out).parts["chat"]
+    assert enrolled_heads(Bundle.load(out).parts["chat"]) == []
 
 
 class Rewriter(BaseHTTPRequestHandler):

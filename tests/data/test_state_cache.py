@@ -1,13 +1,13 @@
 import asyncio
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
 
 from detector.sample import Split
-from detector.states import States
+from detector.states import States, Tokens
 from guards.conversation import Conversation, Message
 from persist3.data.rows import Row
 from persist3.data.sampling import build_sample, load_states
@@ -29,12 +29,20 @@ def states_of(conversations, weights=0):
     return States.from_floats(INFO.layers, np.array(values))
 
 
+def tokens_of(conversation):
+    rng = np.random.default_rng(zlib.crc32(content_key(conversation)))
+    places = np.arange(rng.integers(1, 30), dtype=np.int32)
+    values = rng.integers(-127, 127, (len(places), INFO.width), np.int8)
+    return Tokens(values, places // 9, places, places.astype(np.uint16))
+
+
 class Toy:
     """A back end that counts its work and fails on demand."""
 
     def __init__(self):
         self.weights, self.opened, self.busy, self.most_busy = 0, 0, 0, 0
         self.seen, self.too_long, self.dies_after = [], None, None
+        self.every_token = False
 
     def open(self, _settings, name, _model):
         self.name, self.opened = name, self.opened + 1
@@ -43,7 +51,7 @@ class Toy:
     async def describe(self, _model):
         return INFO
 
-    async def read(self, _model, conversations, _layers):
+    async def read(self, _model, conversations, taps):
         if self.too_long in conversations:
             raise BadRequestError("It is too long.")
         if self.dies_after is not None and len(self.seen) >= self.dies_after:
@@ -53,7 +61,8 @@ class Toy:
         await asyncio.sleep(0)
         self.busy -= 1
         self.seen += [c for c in conversations if c not in PROMPTS]
-        return states_of(conversations, self.weights)
+        states = states_of(conversations, self.weights)
+        return states.with_tokens([*map(tokens_of, conversations)]) if taps.tokens else states
 
     async def close(self):
         pass
@@ -83,6 +92,22 @@ def test_cached_states_come_back_exactly_and_need_no_model(toy, local):
     expected = states_of([row.conversation for row in rows])
     assert np.array_equal(again.states.pick([1, 3]), expected.pick([1, 3]))
     assert (toy.opened, len(toy.seen)) == (1, len(ROWS))
+
+
+def test_every_tokens_values_come_back_exactly_for_any_choice_of_rows(toy, local):
+    toy.every_token = True
+    load_states(local, ROWS)
+    rows = ROWS[::-1] + ROWS[:3]
+    states = load_states(local, rows, layers=[3]).states.take(slice(1, None, 2))
+    for place, row in enumerate(rows[1::2]):
+        found, expected = astuple(states.tokens_of(place)), astuple(tokens_of(row.conversation))
+        for own, other in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(own, other, strict=True)
+    assert (toy.opened, len(toy.seen)) == (1, len(ROWS))
+
+
+def test_a_back_end_that_reads_the_last_token_caches_no_others(toy, served):
+    assert load_states(served, ROWS).states.tokens is None
 
 
 def test_a_stopped_run_resumes(toy, local):

@@ -32,7 +32,10 @@ def gaussian_sample(sizes, seed=0):
     ids = np.arange(len(source)).astype(str)
     blank = np.full(len(source), "")
     states = States.from_floats([1, 2, 3], values)
-    return Sample(states, source, source != "s0", split, ids, blank, ids, np.zeros(len(ids), int))
+    turn, never = np.zeros(len(ids), int), np.zeros(len(ids), bool)
+    return Sample(
+        states, source, source != "s0", split, ids, blank, ids, turn, source, never, ~never
+    )
 
 
 @pytest.fixture(scope="module")
@@ -218,9 +221,10 @@ def test_no_fit_reads_test_rows():
         assert clean.pack().meta == other.pack().meta
 
 
-def test_a_source_too_small_is_named_with_the_count_it_needs():
+def test_a_source_too_small_is_left_out_unless_its_kind_has_no_other():
+    assert fit_sources(gaussian_sample([100, 40, 100]), 2).names == ("s0", "s2")
     with pytest.raises(FitError, match=r"'s1' is too small: 10 of its 40 rows.*at least 100 rows"):
-        fit_paper(gaussian_sample([100, 40, 100]), seed=0)
+        fit_paper(gaussian_sample([100, 40]), seed=0)
 
 
 def test_a_threshold_that_one_source_cannot_reach_is_refused():

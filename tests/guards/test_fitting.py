@@ -18,12 +18,12 @@ DEFAULTS = GuardSettings()
 
 
 def fit(sample, settings=DEFAULTS):
-    return load_guards(fit_guards(sample, settings, 0), settings)
+    return load_guards(synthetic.fit(sample, settings), settings)
 
 
 def hits(guards, values):
     states = synthetic.states(values)
-    return np.any([guard.score(states) > guard.threshold for guard in guards.values()], axis=0)
+    return np.any([guard.margins(states) > 0 for guard in guards.values()], axis=0)
 
 
 @pytest.mark.parametrize("rows", [60, 2000])
@@ -44,7 +44,7 @@ def test_the_guards_together_keep_the_budget_on_new_honest_kinds_and_catch_new_a
     rng = np.random.default_rng(5)
     honest = np.concatenate([synthetic.draw(rng, 25) for _ in range(200)])
     attacks = np.concatenate([synthetic.draw(rng, 25, attack=True) for _ in range(20)])
-    assert hits(guards, honest).mean() <= 0.01
+    assert hits(guards, honest).mean() <= DEFAULTS.budget
     assert hits(guards, attacks).mean() > 0.7
 
 
@@ -74,13 +74,14 @@ def test_no_fit_reads_test_rows():
     bits = sample.states.bits.copy()
     bits[sample.split == Split.TEST] = bits[0]
     changed = replace(sample, states=States(synthetic.LAYERS, bits))
-    before, after = ({n: g.threshold for n, g in fit(s).items()} for s in (sample, changed))
-    assert before == after
+    some = sample.states.take(slice(None, None, 50))
+    before, after = ({n: g.margins(some) for n, g in fit(s).items()} for s in (sample, changed))
+    np.testing.assert_equal(before, after)
     assert len(before) == 3
 
 
 def test_a_guard_with_nothing_to_fit_on_is_off_and_says_why():
-    parts = fit_guards(synthetic.sample(), DEFAULTS, 0)
+    parts = synthetic.fit(synthetic.sample())
     assert "multi-turn" in why_off(parts, DEFAULTS)["conversation"]
     assert all("layers" in part.meta for part in parts.values())
     tiny = fit_guards(synthetic.sample(honest=1, attacks=1, rows=12), DEFAULTS, 0)
@@ -96,8 +97,9 @@ def test_a_guard_switched_on_after_calibration_is_off_and_says_what_to_run():
 
 
 def test_the_operators_threshold_wins():
-    parts = fit_guards(synthetic.sample(), DEFAULTS, 0)
-    assert load_guards(parts, GuardSettings(probe={"threshold": 0}))["probe"].threshold == 0
+    parts = synthetic.fit(synthetic.sample())
+    guards = load_guards(parts, GuardSettings(probe={"threshold": 7}, mtk={"threshold": 8}))
+    assert (set(guards["probe"].thresholds), guards["mtk"].threshold) == ({7}, 8)
 
 
 def test_rows_are_taken_evenly_from_unequal_sources():

@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from guards.hidden.enrolled import Enrolled, Likeness, Projection
 
+from detector.heads.heads import LEVELS, Head, Heads
+from detector.heads.heads import PART as HEADS
 from detector.sample import Split
-from detector.states import States
+from detector.states import States, blend
 from guards.base import Subject
 from guards.conversation import Conversation, Message
-from guards.hidden.fitting import fit_guards
 from guards.runner import ActiveGuard, PromptGuards
 from guards.settings import GuardSettings
 from service.models.guard_models import GuardModels
@@ -26,7 +26,7 @@ def sample():
 
 @pytest.fixture(scope="module")
 def parts(sample):
-    return fit_guards(sample, GuardSettings(), 0)
+    return synthetic.fit(sample)
 
 
 def rows(sample, source):
@@ -113,10 +113,10 @@ def test_models_that_were_never_loaded_are_refused():
 async def test_enrolment_blocks_what_was_confirmed_and_skips_no_check(sample, parts):
     mistaken = rows(sample, "attack0")[0]
     missed = rows(sample, "honest0")[0]
-    axes = np.eye(synthetic.WIDTH, dtype=np.float32)
-    projection = Projection((6,), axes[0] * 0, axes)
-    near = [Likeness(projection.points(row), np.float32([1]), 0.9) for row in (missed, mistaken)]
-    taught = parts | {"guard.enrolled": Enrolled(projection, *near).pack()}
+    heads = Heads.load(parts[HEADS])
+    towards = blend(missed.pick(heads.layers))[0]
+    enrolled = Head("trick", "enrolled", 1, towards, -0.9 * towards @ towards, LEVELS * 1e-4)
+    taught = parts | {HEADS: heads.with_heads([*heads.heads, enrolled]).pack()}
     guards = PromptGuards(GuardSettings(), taught)
     assert (await outcomes(guards, PROMPT, missed))["enrolled"] == "blocked"
     assert (await outcomes(guards, PROMPT, mistaken))["probe"] == "blocked"
@@ -131,7 +131,5 @@ async def test_enrolment_blocks_what_was_confirmed_and_skips_no_check(sample, pa
 
 def test_one_layer_is_enough(sample):
     last = States((1,), sample.states.bits[:, -1:])
-    guards = PromptGuards(
-        GuardSettings(), fit_guards(replace(sample, states=last), GuardSettings(), 0)
-    )
+    guards = PromptGuards(GuardSettings(), synthetic.fit(replace(sample, states=last)))
     assert (guards.layers, guards.off) == ((1,), {})
