@@ -34,8 +34,13 @@ class RunningProxy:
     """The caller's own `PERSIST3_*` variables do not reach it, so it touches only `folder`."""
 
     def __init__(
-        self, folder: Path, flags: Sequence[object] = (), env: Mapping[str, str] | None = None
+        self,
+        folder: Path,
+        flags: Sequence[object] = (),
+        env: Mapping[str, str] | None = None,
+        patience: float = 240,  # seconds for it to become ready
     ) -> None:
+        self._patience = patience
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.log = folder, folder / "proxy.log"
         self.port, self.admin_port, self.token = free_port(), free_port(), secrets.token_hex(16)
@@ -64,10 +69,10 @@ class RunningProxy:
         self.stop()
         self.admin.close()
 
-    def start(self, until: str = "/readyz", patience: float = 240) -> Self:
+    def start(self, until: str = "/readyz") -> Self:
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self.command, env=self.env, stdout=log, stderr=log)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + self._patience
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if self.admin.get(until).is_success:

@@ -2,7 +2,7 @@
 
 
 def demo() -> None:
-    """Watch one stream's evidence climb to an alarm, on harmless stand-in prompts."""
+    """Watch one stream's evidence climb to an alarm, with the bundle that ships."""
     from rich.console import Console
 
     from persist3.demo import run

@@ -124,7 +124,7 @@ def test_a_start_beside_a_hung_upstream_waits_for_it(tmp_path, invented_bundle):
     with Upstream() as server:
         proxy = Proxy(tmp_path, invented_bundle, server, config="[deadlines]\nconnect = 1")
         with server.frozen():
-            proxy.start(until="/healthz", patience=60)
+            proxy.start(until="/healthz")
             answers = proxy.admin.get("/readyz"), proxy.chat("Hello")
         try:
             assert answers[0].status_code == 503
