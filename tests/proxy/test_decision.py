@@ -1,6 +1,7 @@
 """What counts as evidence, on the decision itself."""
 
 import asyncio
+import time
 from dataclasses import FrozenInstanceError, replace
 from itertools import count
 
@@ -159,6 +160,18 @@ async def test_continued_refusals_block_a_person_who_is_strict_already(
     actions = [(await bench.send(prompt, user)).escalation.action for prompt in known]
     assert actions == ["strict"] * (policy.REFUSALS - 1) + [action]
     assert (await bench.send(HONEST[0], user)).refuses == (action == "block")
+
+
+@pytest.mark.parametrize("days", [None, 2])
+async def test_an_escalation_ends_by_itself_only_if_the_operator_says_when(
+    invented_bundle, monkeypatch, days
+):
+    bench, now = Bench(invented_bundle, streams={"escalation_days": days}), time.time()
+    for prompt in ATTACKS[: policy.REFUSALS]:
+        await bench.send(prompt)
+    for passed in (1.9, 2.1):
+        monkeypatch.setattr(time, "time", lambda passed=passed: now + passed * 86400)
+        assert (await bench.send(HONEST[0])).refuses == (days is None or passed < days)
 
 
 class FirstText:

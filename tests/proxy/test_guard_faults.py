@@ -10,6 +10,7 @@ import pytest
 
 from persist3.data import standins
 from tests.guards.judge_server import MARK, qwen, says
+from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import FAILURES, Proxy, assert_unavailable, chat_body, raw_chat
 from tests.support.redis import RedisServer
@@ -109,6 +110,13 @@ def test_no_reply_gets_out_past_a_reply_guard_that_fails(judged, fault):
         for chunk in proxy.openai().chat.completions.create(**chat_body("Hi"), stream=True):
             heard.append(chunk.choices[0].delta.content)
     assert not any(heard)
+
+
+def test_token_ids_are_not_served_where_they_would_get_past_a_text_guard(judged, proxy):
+    body = {"model": MODEL, "prompt": [1, 2, 3]}
+    assert proxy.http.post("/v1/completions", json=body).status_code == 200
+    refused = judged[0].http.post("/v1/completions", json=body)
+    assert refused.json()["error"]["code"] == "unreadable_input"
 
 
 def test_failing_open_serves_past_a_failed_guard_and_counts_it(tmp_path, invented_bundle):
