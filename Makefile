@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: run demo test test-vllm lint bench install
+.PHONY: run demo test coverage test-vllm lint bench install
 
 run: .venv/.installed
 	$(BIN)/persist3 serve $(ARGS)
@@ -14,6 +14,12 @@ demo: .venv/.installed
 test: .venv/.developing
 	$(BIN)/pytest $(ARGS)
 
+coverage: .venv/.developing
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
 test-vllm: .venv/.developing
 	@test -n "$$PERSIST3_TEST_VLLM" || { echo "Set PERSIST3_TEST_VLLM: see docs/vllm.md."; exit 2; }
 	$(BIN)/pytest tests/vllm $(ARGS)
@@ -22,6 +28,7 @@ lint: .venv/.developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: .venv/.developing
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -40,7 +47,7 @@ install: .venv/.installed
 	@touch $@
 
 .venv/.installed: .venv/.torch pyproject.toml constraints.txt
-	$(PIP) --editable '.[local]'
+	$(PIP) --editable '.[local,evaluate]'
 	@touch $@
 
 .venv/.developing: .venv/.installed

@@ -19,7 +19,7 @@ from service.models.guard_models import GuardModels
 from service.models.registry import load_bundles
 from service.models.served import check_match
 from service.review.bundles import Bundles
-from service.settings import Settings
+from service.settings import Settings, unknown_variables
 from service.store import open_store
 
 State = Literal["ok", "warning", "fault", "skipped"]
@@ -168,6 +168,8 @@ class Checkup:
             self._say("skipped", "guards", f"{guard} is off: {why}")
 
     def _modes(self) -> None:
+        for variable in unknown_variables():
+            self._say("warning", "settings", str(variable))
         unsafe = {
             "shadow": "nothing is refused",
             "fail_open": "requests are served unchecked while a part is down",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,8 +11,12 @@ LARGE = 128 * 2**10  # bytes; below this the work is over in about the time that
 # The loop gives up the interpreter at every system call, and by default would then wait 5 ms for
 # a busy thread to give it back.
 SWITCH_SECONDS = 0.0002
+# One, since the work holds the interpreter anyway, and needs several times its body in memory.
+_THREAD = ThreadPoolExecutor(1, "large-body")
 
 
 async def offload(size: int, work: Callable[[], T]) -> T:
     """Do work whose cost grows with a body of this many bytes."""
-    return await asyncio.to_thread(work) if size > LARGE else work()
+    if size <= LARGE:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, work)

@@ -1,6 +1,7 @@
 """Listens on both ports, and keeps the worker processes running."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -28,12 +29,13 @@ from service.http.app import Proxy
 from service.http.connection import Connection
 from service.offload import SWITCH_SECONDS
 from service.runtime import Runtime
-from service.settings import Settings
+from service.settings import Settings, unknown_variables
 from service.telemetry import Telemetry, configure_logging
 
 log = logging.getLogger(__name__)
 
 BAD_SETUP = 2  # a worker's exit code: starting it again would not help
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in glibc's malloc.h
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -41,6 +43,8 @@ def serve(settings: Settings) -> None:
     if settings.port == settings.admin_port != 0:
         raise SetupError("The client port and the operator port must differ.")
     configure_logging(settings.log_level)
+    for variable in unknown_variables():
+        log.warning("%s", variable)
     _allow_open_files(settings.limits.requests)
     with (
         _bind(settings.host, settings.port, "--port") as client,
@@ -68,6 +72,13 @@ def _allow_open_files(requests: int) -> None:
         log.warning("%d requests need %d open files, and the limit is %d.", requests, needed, hard)
 
 
+def _return_large_buffers() -> None:
+    """Left alone, glibc learns to keep freed blocks of up to 32 MiB, and large bodies pile up."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_MMAP_THRESHOLD, 2**20)
+        mallopt(_TRIM_THRESHOLD, 2**24)
+
+
 def _bind(host: str, port: int, flag: str) -> socket.socket:
     """Not listening yet: a port that answers means that the model has loaded."""
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -90,6 +101,8 @@ async def _work(settings: Settings, sockets: list[socket.socket], shared: Path) 
     try:
         proxy, admin = Proxy(runtime), create_admin_app(runtime)
         log.info("Starting. The first start downloads the embedded model, if the bundle uses it.")
+        if not runtime.models.any_embedded:  # whose large arrays are best kept for the next prompt
+            _return_large_buffers()
         await runtime.start()
         addresses = [each.getsockname()[:2] for each in sockets]
 

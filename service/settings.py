@@ -1,6 +1,7 @@
 """Every setting. A flag wins over a `PERSIST3_*` variable, which wins over the TOML file."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,11 +13,13 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_settings import (
     BaseSettings,
+    EnvSettingsSource,
     InitSettingsSource,
     NoDecode,
     PydanticBaseSettingsSource,
@@ -30,8 +33,10 @@ from service.errors import SetupError
 from service.models.bundle import BackendName
 from service.review.settings import ReviewSettings
 from service.store.base import Action
+from service.variables import PREFIX, Unknown, find_unknown, from_kubernetes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -58,6 +63,17 @@ class Streams(Section):
     max_streams: PositiveInt = 1_000_000
     max_per_credential: PositiveInt = 200_000
 
+    @field_validator("id_header", "id_field")
+    @classmethod
+    def _can_match(cls, name: str | None, info: ValidationInfo) -> str | None:
+        """A name that no request can match would put all of a key's users in one stream."""
+        name = name and name.strip()
+        if name and info.field_name == "id_header" and not _HEADER_NAME.fullmatch(name):
+            raise ValueError("expected a header's name, such as X-User-Id")
+        if name and not all(part and part == part.strip() for part in name.split(".")):
+            raise ValueError("expected a dotted path, such as metadata.account")
+        return name or None
+
     @model_validator(mode="after")
     def _consistent(self) -> "Streams":
         if "route" in (self.personal_action, self.shared_action) and not self.route_to:
@@ -74,7 +90,7 @@ class Limits(Section):
     prompts: PositiveInt = 256  # in one completions request
     id_length: PositiveInt = 512
     requests: PositiveInt = 2048  # in flight, for each worker
-    buffered_bytes: PositiveInt = 256 * 2**20  # of all their bodies together
+    buffered_bytes: PositiveInt = 256 * 2**20  # of memory, for what all of them hold together
 
 
 class Deadlines(Section):
@@ -99,7 +115,7 @@ def _user_folder(variable: str, default: str) -> Path:
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="PERSIST3_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
+        env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
     )
 
     host: str = "127.0.0.1"
@@ -146,8 +162,14 @@ class Settings(BaseSettings):
         return secret.strip() or None if isinstance(secret, str) else secret
 
 
+def unknown_variables() -> list[Unknown]:
+    return find_unknown(os.environ, Settings)
+
+
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """Flags that are None were not given."""
+    if near_misses := [each for each in unknown_variables() if each.meant]:
+        raise SetupError(" ".join(map(str, near_misses)))
     from_file = _read_toml(config) if config else {}
 
     class Layered(Settings):
@@ -156,7 +178,13 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
             cls, settings_cls: type[BaseSettings], *_: Any, **given: PydanticBaseSettingsSource
         ) -> tuple[PydanticBaseSettingsSource, ...]:
             file = InitSettingsSource(settings_cls, from_file)
-            return given["init_settings"], given["env_settings"], file
+            variables = EnvSettingsSource(settings_cls)
+            variables.env_vars = {
+                name: value
+                for name, value in variables.env_vars.items()
+                if not from_kubernetes(name, value)
+            }
+            return given["init_settings"], variables, file
 
     try:
         layered = Layered(**{name: value for name, value in flags.items() if value is not None})

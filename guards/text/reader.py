@@ -35,8 +35,11 @@ class TextModel(Protocol):
 
 
 def pieces(text: str, size: int) -> Iterator[str]:
-    for start in range(0, max(len(text) - OVERLAP, 1), size - OVERLAP):
-        yield text[start : start + size]
+    return (text[start : start + size] for start in _starts(text, size))
+
+
+def _starts(text: str, size: int) -> range:
+    return range(0, max(len(text) - OVERLAP, 1), size - OVERLAP)
 
 
 def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conversation:
@@ -75,15 +78,15 @@ class TextReader:
         texts = [*conversation.texts(), *conversation.glued]
         size = self.model.characters
         known: list[float] = []
-        new: dict[bytes, str] = {}
-        for piece in (piece for text in texts for piece in pieces(text, size)):
-            key = hashlib.sha256(piece.encode()).digest()
+        new: dict[bytes, tuple[str, int]] = {}  # where each piece starts, so that none is held
+        for text, start in ((each, at) for each in texts for at in _starts(each, size)):
+            key = hashlib.sha256(text[start : start + size].encode()).digest()
             if key in self._scores:
                 self._scores.move_to_end(key)
                 known.append(self._scores[key])
             else:
-                new[key] = piece
-        queue = iter(new.items())
+                new[key] = text, start
+        queue = ((key, text[start : start + size]) for key, (text, start) in new.items())
         workers = [self._drain(queue, known) for _ in range(min(AT_ONCE, len(new)))]
         tasks = [asyncio.create_task(worker) for worker in workers]
         try:

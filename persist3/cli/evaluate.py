@@ -1,12 +1,14 @@
 """`persist3 evaluate`: labelled prompts in, report out."""
 
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from persist3.cli import options
+from service.errors import SetupError
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "not shown yet": 3}
 
@@ -60,6 +62,8 @@ def evaluate(
     config: options.Config = None,
 ) -> None:
     """Measure what gets caught and who gets hurt. Exits 1 if a limit fails, 3 if not shown yet."""
+    if not find_spec("matplotlib"):
+        raise SetupError("The report needs matplotlib: pip install 'persist3[evaluate]'.")
     from persist3.evaluation.job import run_job
     from persist3.evaluation.plan import PAPER_SEEDS, Options
     from service.settings import load_settings

@@ -160,13 +160,13 @@ def _is_api(request: Request) -> bool:
 
 async def _explain(request: Request, error: Exception) -> Response:
     status, code, message = 400, "invalid_request", str(error)
-    headers = {}
+    headers: dict[str, str] = {}
     if isinstance(error, BadRequestError):
         status, code = error.status, error.code
     elif isinstance(error, UnavailableError):
         status, code, headers["retry-after"] = 503, "service_unavailable", "1"
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status, message, headers = error.status_code, error.detail, dict(error.headers or {})
     elif isinstance(error, RequestValidationError | ValidationError):
         # Without the values, which may be prompts.
         message = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

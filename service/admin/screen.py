@@ -29,9 +29,10 @@ async def screen(
         for name, value in request.headers.raw
         if name not in (b"authorization", b"x-api-key")
     ]
-    case, status, started = runtime.pipeline.begin(headers), 200, time.perf_counter()
+    share, status, started = runtime.budget.share(), 200, time.perf_counter()
+    case = runtime.pipeline.begin(headers, share.hold)
     try:
-        with runtime.budget.share() as share:
+        with share:
             raw = await share.read_body(headers, request.receive)
             source = Screening(runtime.settings, runtime.models, case)
             decision = await runtime.pipeline.check_body(_BY_NAME[dialect], raw, case, source)

@@ -47,17 +47,20 @@ class Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._runtime.budget.share() as share:
-            await _Request(self._runtime, scope, receive, send).handle(share)
+            await _Request(self._runtime, share, scope, receive, send).handle()
 
 
 class _Request:
     """One request, from its head to its record."""
 
-    def __init__(self, runtime: Runtime, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, runtime: Runtime, share: Share, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         self._runtime = runtime
         self._settings = runtime.settings
         self._pipeline = runtime.pipeline
-        self._case = runtime.pipeline.begin(scope["headers"])
+        self._case = runtime.pipeline.begin(scope["headers"], share.hold)
+        self._share = share
         self._client = Client(scope, receive, send, self._case.id)
         self._source = Forwarding(runtime.settings, runtime.models, self._case)
         self._checked: CheckedReply | None = None
@@ -65,7 +68,7 @@ class _Request:
         # As sent: a path that needs decoding or tidying to become a listed one is not listed.
         self._path: str = scope["raw_path"].decode("latin-1")
 
-    async def handle(self, share: Share) -> None:
+    async def handle(self) -> None:
         case, client, path = self._case, self._client, self._path
         if path == "/healthz":
             return await client.answer(200, [JSON], b'{"status":"ok"}')
@@ -79,7 +82,7 @@ class _Request:
                     raise BadRequestError("There is no such route.", "not_found", 404)
                 if self._method != ("GET" if is_models else "POST"):
                     raise BadRequestError("Wrong method for this route.", "method_not_allowed", 405)
-                raw = await client.read(share)
+                raw = await client.read(self._share)
                 client.watch(lambda: case.writing or task.cancel())
                 if dialect:
                     await self._generate(dialect, raw)
@@ -111,10 +114,10 @@ class _Request:
             return await self._client.answer(*refusal(call, case.id, self._settings.refusal))
         # There is no reply yet if the request is served without its checks.
         reply = self._source.reply or await self._forward(dialect.path, call.raw if call else raw)
-        if call and guards and not case.turned_down:
+        if call and guards and not case.ended:
             on_block = partial(self._pipeline.count_blocked_reply, case)
             reply = self._checked = CheckedReply(
-                reply, call, case.id, guards, self._settings, on_block
+                reply, call, case.id, guards, self._settings, on_block, case.hold
             )
         return await self._relay(reply)
 
@@ -164,14 +167,10 @@ class _Request:
         return self._source.reply
 
     async def _relay(self, reply: Reply) -> None:
-        client, (status, headers) = self._client, await reply.head()
+        status, headers = await reply.head()
         if status >= 500:
             self._case.fail(UnavailableError("upstream", f"The model server answered {status}."))
-        if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            await client.start(status, headers)
-            await client.stream(reply.body())
-        else:  # whole, so that a reply that is cut short can still become an error
-            await client.answer(status, headers, b"".join([part async for part in reply.body()]))
+        await self._client.relay(status, headers, reply.body())
 
     async def _report(self, dialect: Dialect, error: Exception) -> None:
         self._case.fail(error)
@@ -182,7 +181,7 @@ class _Request:
             if isinstance(error, UnavailableError) and error.dependency == "upstream":
                 message = "The model server is unavailable. Try again shortly."
         if self._client.status:
-            await self._client.end(dialect.stream_error(code, message))
+            await self._client.break_off(dialect.stream_error(code, message))
         else:
             headers: Headers = [JSON, _RETRY] if status in (429, 503) else [JSON]
             await self._client.answer(status, headers, dialect.error(status, code, message))

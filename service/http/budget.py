@@ -7,15 +7,11 @@ from typing import Self
 from starlette.types import Receive
 
 from service.backends.base import Headers
-from service.dialects.json_body import MAX_VALUES, too_large
+from service.dialects.json_body import too_large
 from service.errors import BadRequestError
-from service.offload import offload
 from service.pipeline.identity import single_header
 from service.settings import Settings
 
-# Parsed, a JSON value takes about this much memory, however short it is.
-_VALUE_BYTES = 64
-_WEIGHED_FROM = 2**13  # bytes
 _NO_DEADLINE = nullcontext()  # most bodies come with their head, and a timer is not free
 
 
@@ -46,6 +42,7 @@ class Share:
         self._budget.bytes -= self._held
 
     def hold(self, size: int) -> None:
+        """Count this many more bytes until the request ends. Raises a 429 if there is no room."""
         budget, limits = self._budget, self._budget.limits
         self._held += size
         budget.bytes += size
@@ -63,27 +60,23 @@ class Share:
             )
         try:
             async with _NO_DEADLINE if arrived else asyncio.timeout(self._budget.patience):
-                raw = await self._receive(
+                return await self._receive(
                     int(single_header(headers, b"content-length") or 0), receive
                 )
         except TimeoutError:
             raise BadRequestError("The request took too long to arrive.", "timeout", 408) from None
-        if len(raw) > _WEIGHED_FROM:
-            values = await offload(len(raw), lambda: sum([raw.count(mark) for mark in b"{[,"]))
-            self.hold(_VALUE_BYTES * min(values, MAX_VALUES))
-        return raw
 
     async def _receive(self, declared: int, receive: Receive) -> bytes:
-        chunks, size, limits = [], 0, self._budget.limits
-        while max(declared, size) <= limits.body_bytes:
+        # One buffer: many chunks would leave the heap in pieces that cannot be given back.
+        body, limits = bytearray(), self._budget.limits
+        while max(declared, len(body)) <= limits.body_bytes:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise BadRequestError("The request was cut short.")
-            chunks.append(message["body"])
-            size += len(chunks[-1])
-            self.hold(len(chunks[-1]))
-            if size <= limits.body_bytes and not message["more_body"]:
-                return b"".join(chunks)
+            body += message["body"]
+            self.hold(len(message["body"]))
+            if len(body) <= limits.body_bytes and not message["more_body"]:
+                return bytes(body)
         raise too_large(limits)
 
 

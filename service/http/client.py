@@ -7,10 +7,12 @@ from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers
 from service.http.budget import Share
-from service.http.connection import ARRIVED, LOST
-from service.http.events import EventSplitter
+from service.http.connection import ABORT, ARRIVED, LOST
+from service.http.events import EventSplitter, is_event_stream
+from service.http.upstream import PIECE_BYTES
 
 JSON = (b"content-type", b"application/json")
+WHOLE_BYTES = 2**17
 
 
 class Client:
@@ -21,6 +23,8 @@ class Client:
         self._receive, self._send = receive, send
         self._request_id = request_id
         self._lost: asyncio.Future[None] = scope[LOST]
+        self._abort: Callable[[], None] = scope[ABORT]
+        self._in_events = False
         self._arrived = ARRIVED in scope
         self._on_leaving: Callable[[], object] | None = None
 
@@ -42,22 +46,57 @@ class Client:
             self._on_leaving()
 
     async def answer(self, status: int, headers: Headers, body: bytes) -> None:
-        await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self.end(body)
+        await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self._write(body, last=True)
 
-    async def start(self, status: int, headers: Headers) -> None:
+    async def relay(self, status: int, headers: Headers, chunks: AsyncIterator[bytes]) -> None:
+        if is_event_stream(headers):
+            return await self._relay_events(status, headers, chunks)
+        # A short reply goes whole, so that it can still become an error if it is cut short.
+        held = b""
+        async for chunk in chunks:
+            held += chunk
+            if len(held) > WHOLE_BYTES:
+                break
+        else:
+            return await self.answer(status, headers, held)
+        await self._start(status, headers)
+        while held:
+            await self._write(held)
+            held = await anext(chunks, b"")
+        return await self._write(b"", last=True)
+
+    async def break_off(self, error_event: bytes) -> None:
+        """End a reply that has begun, in a way that no client takes for a whole one."""
+        if self._in_events:
+            await self._write(error_event, last=True)
+        else:
+            self.unwatch()
+            self._abort()
+            await asyncio.shield(self._lost)
+
+    async def _relay_events(
+        self, status: int, headers: Headers, chunks: AsyncIterator[bytes]
+    ) -> None:
+        """Send whole events only, so that an error event can follow wherever the reply breaks."""
+        self._in_events, splitter = True, EventSplitter()
+        await self._start(status, headers)
+        async for chunk in chunks:
+            if events := splitter.whole(chunk):
+                await self._write(events)
+        await self._write(bytes(splitter.rest), last=True)
+
+    async def _start(self, status: int, headers: Headers) -> None:
         self.status = status
         if all(name != b"x-request-id" for name, _ in headers):
             headers = [*headers, (b"x-request-id", self._request_id.encode())]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def stream(self, chunks: AsyncIterator[bytes]) -> None:
-        """Send whole events only, so that an error event can follow wherever the reply breaks."""
-        splitter = EventSplitter()
-        async for chunk in chunks:
-            if events := splitter.whole(chunk):
-                await self._send({"type": "http.response.body", "body": events, "more_body": True})
-        await self.end(bytes(splitter.rest))
-
-    async def end(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": body})
+    async def _write(self, body: bytes, last: bool = False) -> None:
+        """In pieces, or a slow client's connection would take a copy of it all."""
+        for start in range(0, len(body) or 1, PIECE_BYTES):
+            end = start + PIECE_BYTES
+            more = not last or end < len(body)
+            await self._send(
+                {"type": "http.response.body", "body": body[start:end], "more_body": more}
+            )

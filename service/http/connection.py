@@ -9,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 HEAD_BYTES = 2**16
 LOST = "persist3.lost"  # in a request's scope: a future that is done once its connection is gone
 ARRIVED = "persist3.arrived"  # there too, once its whole body is here
+ABORT = "persist3.abort"  # there too: call it to drop the connection
 _BAD_HEAD = f"The request is not valid HTTP, or its headers are over {HEAD_BYTES} bytes."
 
 
@@ -66,6 +67,7 @@ class Connection(HttpToolsProtocol):
             raise _StopParsingError
         super().on_message_begin()
         self.scope[LOST] = self._lost  # type: ignore[literal-required]
+        self.scope[ABORT] = self.transport.abort  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         # What came in one piece may have been the head and much of the body.

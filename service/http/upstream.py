@@ -14,6 +14,8 @@ from service.errors import BadRequestError, UnavailableError
 from service.settings import Settings
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
+# A reply is read and passed on in pieces of this size. A slow client holds a few of them.
+PIECE_BYTES = 2**15
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_SENT = _HOP_BY_HOP | {
@@ -44,9 +46,9 @@ class HttpReply:
         return self.response.status, passed_on([(name.lower(), value) for name, value in raw])
 
     async def body(self) -> AsyncIterator[bytes]:
-        read = self.response.content.readany
+        read = self.response.content.read
         try:
-            while chunk := await read():
+            while chunk := await read(PIECE_BYTES):
                 yield chunk
         except NETWORK_ERRORS as error:
             raise unreachable(error) from None
@@ -148,6 +150,6 @@ class Upstream:
                 cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookie is not another's
                 auto_decompress=False,
                 skip_auto_headers=("user-agent", "accept"),
-                read_bufsize=2**18,
+                read_bufsize=PIECE_BYTES,
             )
         return self._session

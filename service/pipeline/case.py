@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,6 +47,7 @@ class PromptFacts:
 class Case:
     mode: Mode
     headers: Headers
+    hold: Callable[[int], None]  # counts memory against the worker's budget, or raises
     id: str = field(default_factory=lambda: f"req_{os.urandom(12).hex()}")
     at: float = field(default_factory=time.time)
     seconds: dict[Stage, float] = field(default_factory=dict)
@@ -64,8 +66,8 @@ class Case:
     cause: Cause | None = None
     switched_off: SwitchedOff | None = None
     failures: list[Dependency] = field(default_factory=list)
-    error: Exception | None = None  # that the caller got
-    turned_down: bool = False  # by the upstream, whose own error the caller gets
+    # The kind of error that the caller got. The error itself would keep the whole request alive.
+    ended: Result | None = None
     routed: bool = False
     skipped_checks: bool = False
     finished: bool = False
@@ -100,7 +102,7 @@ class Case:
 
     def fail(self, error: Exception) -> None:
         self.note(error)
-        self.error = error
+        self.ended = "rejected" if isinstance(error, BadRequestError) else "unavailable"
 
     def spent(self, stage: Stage, since: float) -> float:
         """Count the time since a reading of `perf_counter`, and return a new reading."""
@@ -125,10 +127,8 @@ class Case:
         )
 
     def _result(self) -> Result:
-        if self.error:
-            return "rejected" if isinstance(self.error, BadRequestError) else "unavailable"
-        if self.turned_down:
-            return "rejected"
+        if self.ended:
+            return self.ended
         if self.cause:
             return "refused"
         if not self.finished:

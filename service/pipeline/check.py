@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Protocol
 
 from detector.states import States
@@ -14,9 +14,10 @@ from guards.runner import blocking
 from service.backends.base import Headers
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
+from service.dialects.size import parsed_size
 from service.errors import BadRequestError, UnavailableError
 from service.models.checks import PromptChecks
-from service.offload import offload
+from service.offload import LARGE, offload
 from service.pipeline.campaigns import CampaignTracker
 from service.pipeline.case import Case, PromptFacts
 from service.pipeline.decision import Decision, SwitchedOff
@@ -60,6 +61,7 @@ class Pipeline:
         # Until `refresh` has brought the store's key, only the guards decide.
         self.identity = Identity(os.urandom(32), settings)
         self._keyed = False
+        self._parsing = asyncio.Lock()
         self._settings = settings
         self._store = store
         self._streams = StreamTracker(settings.streams, store, self.identity)
@@ -72,17 +74,27 @@ class Pipeline:
         self.identity.secret, self._keyed = await self._store.secret(), True
         await self._campaigns.refresh()
 
-    def begin(self, headers: Headers) -> Case:
-        return Case(self.mode, headers)
+    def begin(self, headers: Headers, hold: Callable[[int], None] = lambda _: None) -> Case:
+        return Case(self.mode, headers, hold)
 
     async def check_body(
         self, dialect: Dialect, raw: bytes, case: Case, source: Source
     ) -> Decision:
         """Parse a request off the event loop, and `check` it."""
-        started, limits, rewrite = time.perf_counter(), self._settings.limits, self.mode.enforcing
+
+        def parse() -> tuple[Call, int]:
+            call = parse_call(dialect, raw, self._settings.limits, rewrite=self.mode.enforcing)
+            return call, parsed_size(call)
+
+        started = time.perf_counter()
         try:
-            call = await offload(len(raw), lambda: parse_call(dialect, raw, limits, rewrite))
+            # In turn, so that at most one large body is in memory without being counted in full.
+            async with self._parsing if len(raw) > LARGE else nullcontext():
+                call, size = await offload(len(raw), parse)
+                case.hold(size)
         except Exception as error:
+            if not self._fails_open(source, error):
+                raise
             return await self._fail_open(case, source, error)
         case.spent("parse", started)
         return await self.check(call, case, source)
@@ -97,6 +109,8 @@ class Pipeline:
                 case.routed = True
                 await self._check(with_model(call, model), case, source)
         except Exception as error:
+            if not self._fails_open(source, error):
+                raise
             return await self._fail_open(case, source, error)
         return self._finish(case, source)
 
@@ -155,7 +169,7 @@ class Pipeline:
         try:
             states = await self._wait_for_states(call, case, source, reading)
             if states is None:
-                case.turned_down = True
+                case.ended = "rejected"  # the upstream's own error goes to the caller
                 return
             if reading:
                 started = time.perf_counter()
@@ -228,9 +242,7 @@ class Pipeline:
         self._streams.enforce(case, checks, observation)
 
     async def _fail_open(self, case: Case, source: Source, error: Exception) -> Decision:
-        """Decide without hidden states, or raise. The guards that need none have their say."""
-        if not self._fails_open(source, error):
-            raise error
+        """Decide without hidden states. The guards that need none have their say."""
         case.note(error)
         case.skipped_checks = True
         source.close()

@@ -68,7 +68,9 @@ class Identity:
         digest = hashlib.blake2b(key=self.secret, digest_size=MARK_SIZE, person=b"chain")
 
         def add(*fields: str) -> None:
-            digest.update(f"{[len(field) for field in fields]}{''.join(fields)}".encode())
+            digest.update(str([len(field) for field in fields]).encode())
+            for field in fields:
+                digest.update(field.encode())
 
         add(conversation.shape, conversation.tools, *conversation.extras)
         marks, waiting = [], sorted(unread.items(), reverse=True) if unread else []

@@ -23,7 +23,7 @@ class _Text:
     """One channel. Windows lie at fixed places, so the verdict does not depend on the chunks."""
 
     scanner: Scanner | None
-    pieces: list[str] = field(default_factory=list)
+    written: bytearray = field(default_factory=bytearray)  # all of it, which is smallest as UTF-8
     buffer: str = ""  # from the start of the next window on
     length: int = 0
     judged: int = 0  # where the last window ended
@@ -89,13 +89,13 @@ class Inspection:
             if (text := self._texts.get(channel)) is None:
                 scanner = Scanner(self._secrets[1]) if self._secrets else None
                 text = self._texts[channel] = _Text(scanner)
-            text.pieces.append(piece)
+            text.written += piece.encode()
             if text.scanner and not self._found:
                 started = perf_counter()
                 self._found = text.scanner.feed(piece, mark)
                 self._scanning += perf_counter() - started
                 if self._found and self._secrets:
-                    self._object(channel, "".join(text.pieces), self._secrets[0].blocks)
+                    self._object(channel, text.written.decode(), self._secrets[0].blocks)
             if self._models and channel.kind != "labels":
                 self._buffer(channel, text, piece, mark)
             self._note_hold(channel, text)

@@ -12,13 +12,14 @@ from service.dialects.base import Call
 from service.dialects.fields import unsupported
 from service.dialects.refusal import refusal
 from service.dialects.reply_text import UnreadableError
-from service.errors import UnavailableError
-from service.http.events import EventSplitter, event_payload, parse_payload
+from service.errors import BadRequestError, UnavailableError
+from service.http.events import EventSplitter, event_payload, is_event_stream, parse_payload
 from service.pipeline.mode import Mode
 from service.replies.inspection import Inspection
 from service.settings import Settings
 
 MOST_HELD_BYTES = 64 * 2**20
+_COPIES = 3  # about how often a held byte or a read character is in memory: raw, parsed, in windows
 _ID_HEADERS = (b"x-request-id", b"request-id")
 # Each asks for the reply in a form that no guard reads.
 _OTHER_FORMS = (
@@ -47,8 +48,12 @@ class CheckedReply:
         guards: Sequence[ActiveGuard],
         settings: Settings,
         on_block: Callable[[int], Awaitable[None]] | None = None,
+        count: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """`on_block` gets the prompt's place, before the first byte of a refusal leaves."""
+        """`on_block` gets the prompt's place, before the first byte of a refusal leaves.
+
+        `count` is told of each further byte of memory that the reply takes, and may refuse it.
+        """
         self._reply, self._call, self._request_id = reply, call, request_id
         self._refusal = settings.refusal
         self._on_block = on_block
@@ -59,7 +64,10 @@ class CheckedReply:
         self._reader = call.dialect.reply_reader()
         self._ending = call.dialect.ending(call, request_id)
         self._unreadable = False
-        self._body = reply.body
+        self._chunks = reply.body()
+        self._streamed = False
+        self._count = count
+        self._counted = self._characters = 0
         self._held: deque[tuple[bytes, Any]] = deque()
         self._held_bytes = 0
         self._events = 0
@@ -94,22 +102,21 @@ class CheckedReply:
         if not 200 <= status < 300:
             return status, headers
         kept = [header for header in headers if header[0] != b"content-length"]
-        if dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            self._body = self._stream
+        self._streamed = is_event_stream(headers)
+        if not self._streamed:
+            await self._read_whole()
+            if self._holding.blocked is not None:
+                await self._block()
+                status, kept, body = refusal(self._call, self._request_id, self._refusal)
+                self._held = deque([(body, None)])
+        elif self._holding.active:
             # It may yet end in a refusal, which the operator looks up by our id.
-            if self._holding.active:
-                kept = [header for header in kept if header[0] not in _ID_HEADERS]
-                kept.append((b"request-id", self._request_id.encode()))
-            return status, kept
-        body = await self._whole()
-        if self._holding.blocked is not None:
-            await self._block()
-            status, kept, body = refusal(self._call, self._request_id, self._refusal)
-        self._body = lambda: _once(body)
+            kept = [header for header in kept if header[0] not in _ID_HEADERS]
+            kept.append((b"request-id", self._request_id.encode()))
         return status, kept
 
     def body(self) -> AsyncIterator[bytes]:
-        return self._body()
+        return self._stream() if self._streamed else self._rest()
 
     def close(self) -> None:
         self._reply.close()
@@ -119,24 +126,34 @@ class CheckedReply:
         self._observing.end()
         await self._observing.judge(stop_at_failure=True)
 
-    async def _whole(self) -> bytes:
-        chunks = []
-        async for chunk in self._reply.body():
-            chunks.append(chunk)
+    async def _read_whole(self) -> None:
+        async for chunk in self._chunks:
+            self._held.append((chunk, None))
             self._held_bytes += len(chunk)
-            self._limit_held(0)
-        body = b"".join(chunks)
-        self._read(body, parse_payload)
-        self._holding.end()
-        await self._judge()
-        return body
+            if not self._has_room():
+                return
+        self._read(b"".join(chunk for chunk, _ in self._held), parse_payload)
+        if self._has_room():
+            self._holding.end()
+            await self._judge()
+
+    async def _rest(self) -> AsyncIterator[bytes]:
+        """What is held, and then whatever has not been read."""
+        while self._held:
+            yield self._held.popleft()[0]
+        async for chunk in self._chunks:
+            yield chunk
 
     async def _stream(self) -> AsyncIterator[bytes]:
         splitter = EventSplitter()
-        async for chunk in self._reply.body():
+        async for chunk in self._chunks:
             for event in splitter.feed(chunk):
                 self._hold(event)
-            self._limit_held(len(splitter.rest))
+            if not self._has_room(len(splitter.rest)):
+                yield self._release(None) + splitter.rest
+                async for unchecked in self._chunks:
+                    yield unchecked
+                return
             if self._holding.due:
                 await self._judge()
             if self._holding.blocked is not None:
@@ -180,6 +197,8 @@ class CheckedReply:
         except UnreadableError as error:
             self._cannot_read(str(error))
             return None
+        for _, text in pieces or ():
+            self._characters += len(text)
         if pieces and self._holding.active:
             self._holding.feed(pieces, self._events)
         if pieces and self._observing.active:
@@ -192,11 +211,22 @@ class CheckedReply:
             self.close()
             raise UnavailableError("upstream", f"The reply cannot be checked: {why}.")
 
-    def _limit_held(self, unsplit: int) -> None:
-        if self._held_bytes + unsplit > MOST_HELD_BYTES:
+    def _has_room(self, unsplit: int = 0) -> bool:
+        """Without room, a reply fails if a guard could block it, and otherwise goes unchecked."""
+        held = self._held_bytes + unsplit
+        try:
+            if held > MOST_HELD_BYTES:
+                raise UnavailableError("upstream", "The reply is too large to hold for its checks.")
+            if (more := _COPIES * (held + self._characters) - self._counted) > 0:
+                self._counted += more
+                self._count(more)
+        except (UnavailableError, BadRequestError):
             self._unreadable = True
+            if not self._holding.active:
+                return False
             self.close()
-            raise UnavailableError("upstream", "The reply is too large to hold for its checks.")
+            raise
+        return True
 
     async def _judge(self) -> None:
         await self._holding.judge(self._fail_closed)
@@ -208,7 +238,3 @@ class CheckedReply:
         self.close()
         if self._on_block:
             await self._on_block(self.prompt)
-
-
-async def _once(body: bytes) -> AsyncIterator[bytes]:
-    yield body

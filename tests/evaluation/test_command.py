@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -117,3 +118,9 @@ def test_mistakes_are_named_before_any_work(evaluate, prompt_sets, arguments, me
 def test_sealed_lists_alone_cannot_be_fitted_on(evaluate, prompt_sets):
     with pytest.raises(SetupError, match="nothing to fit on"):
         evaluate(prompt_sets / "exam.sealed.jsonl")
+
+
+def test_without_matplotlib_it_says_what_to_install_before_it_reads_anything(evaluate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SetupError, match=r"persist3\[evaluate\]"):
+        evaluate("no-such-file.jsonl")

@@ -3,9 +3,12 @@
 import asyncio
 import resource
 import sys
+import time
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
+from io import BytesIO
 
+import httpx
 import orjson
 import pytest
 
@@ -19,7 +22,8 @@ from tests.support.upstream import Script, Upstream
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 LIMITS = Limits()
-HEADROOM = 640 * 2**20  # over the idle proxy's memory
+# Over the idle proxy's memory: the bound of docs/configuration.md, with 100 requests in flight.
+HEADROOM = LIMITS.buffered_bytes + 25 * LIMITS.body_bytes + 100 * 2**19
 STREAMS = 1000
 # The scripted upstream is slow to accept so many connections, and that is not the subject here.
 SLOW_UPSTREAM = "[deadlines]\nconnect = 60\n"
@@ -149,6 +153,53 @@ async def test_small_bodies_that_swell_when_parsed_count_at_their_parsed_size(ca
                 await asyncio.sleep(0.05)
         server.release()
         assert set(await asyncio.gather(*requests)) == {200, 429}
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+async def test_large_bodies_count_at_the_size_of_their_text_in_memory(capped, parts):
+    async def send(session):
+        async with session.post(f"{proxy.url}/v1/chat/completions", data=BytesIO(body)) as response:
+            return response.status
+
+    proxy, server = capped
+    # One emoji makes Python keep a whole string at four bytes a character.
+    content = [{"type": "text", "text": "x" * (15_000_000 // parts)}] * parts
+    content[0] = {"type": "text", "text": "🙂" * (parts - 1) + content[0]["text"]}
+    body = orjson.dumps(chat_body([{"role": "user", "content": content}]))
+    server.script = Script(hang_at="states")
+    async with proxy.session() as session:
+        requests = [asyncio.create_task(send(session)) for _ in range(16)]
+        async with asyncio.timeout(100):
+            while sum(request.done() for request in requests) + len(server.seen) < 16:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        server.script = Script()
+        assert not await asyncio.to_thread(proxy.refuses, "Hello")
+        server.release()
+        statuses = await asyncio.gather(*requests)
+        assert 429 in statuses and set(statuses) <= {200, 429}
+        assert await send(session) == 200
+
+
+def test_slow_readers_of_large_replies_hold_little_and_get_every_byte(capped):
+    proxy, server = capped
+    server.script = Script([b"x" * 2**20] * 20)
+    with ExitStack() as stack:
+        before, path = proxy.memory(), "/v1/chat/completions"
+        replies = [
+            stack.enter_context(proxy.http.stream("POST", path, json=chat_body("Hello")))
+            for _ in range(50)
+        ]
+        time.sleep(0.5)
+        assert proxy.memory() - before < 50 * 2**19
+        assert len(replies[0].read()) == 20 * 2**20
+
+
+def test_a_large_reply_that_is_cut_short_does_not_pass_for_a_whole_one(capped):
+    proxy, server = capped
+    server.script = Script([b"x" * 2**20], cut_at="end")
+    with pytest.raises(httpx.TransportError):
+        proxy.chat("Hello")
+    assert "without completing" not in proxy.log.read_text()
 
 
 def test_a_flood_of_ids_pushes_out_no_escalation_and_shuts_out_nobody(capped):

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from service.errors import SetupError
 from service.runtime import Runtime
-from service.settings import Settings, load_settings
+from service.settings import Settings, load_settings, unknown_variables
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture
@@ -71,3 +72,58 @@ def test_the_reference_lists_every_setting():
             assert not [
                 key for key in type(field.default).model_fields if f"`{key}`" not in section
             ]
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("REDIS_URL", "REDIS"),
+        ("GUARDS_SECRETS_VALUES", "GUARDS__SECRETS__VALUES"),
+        ("GUARDS__SECRET__VALUES", "GUARDS__SECRETS__VALUES"),
+        ("SECRETS__VALUES", "GUARDS__SECRETS__VALUES"),
+        ("ID_HEADER", "STREAMS__ID_HEADER"),
+        ("FAILOPEN", "FAIL_OPEN"),
+        ("SHADOW_MODE", "SHADOW"),
+        ("POOLING", "POOLING_URL"),
+        ("CONFIG_FILE", "CONFIG"),
+    ],
+)
+def test_a_mistyped_variable_stops_the_start_and_names_the_right_one(
+    load, monkeypatch, given, meant
+):
+    monkeypatch.setenv(f"PERSIST3_{given}", "hunter2")
+    with pytest.raises(SetupError, match=rf"PERSIST3_{given} .* PERSIST3_{meant}\?") as raised:
+        load("")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_the_variables_that_kubernetes_sets_for_our_services_change_nothing(load, monkeypatch):
+    address = "tcp://10.0.0.11:8080"
+    for service in ("PERSIST3", "PERSIST3_ADMIN", "PERSIST3_REDIS"):
+        links = {"PORT": address, "PORT_8080_TCP": address, "PORT_8080_TCP_PROTO": "tcp"}
+        links |= {"SERVICE_HOST": "10.0.0.11", "SERVICE_PORT": "80", "SERVICE_PORT_CLIENT": "80"}
+        for name, value in links.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    found = load("")
+    assert (found.port, found.admin_port, found.redis, unknown_variables()) == (
+        8080,
+        8081,
+        None,
+        [],
+    )
+
+
+def test_serve_and_doctor_name_a_variable_that_is_like_no_setting(
+    tmp_path, invented_bundle, upstream
+):
+    with Proxy(tmp_path, invented_bundle, upstream, env={"PERSIST3_OWNER": "ada"}) as proxy:
+        assert "PERSIST3_OWNER names no setting" in proxy.run("doctor").stdout
+    assert "PERSIST3_OWNER names no setting" in proxy.log.read_text()
+
+
+def test_a_name_for_the_user_that_no_request_could_match_is_mended_or_refused(load):
+    assert load("streams.id_header = 'X-User '").streams.id_header == "X-User"
+    assert load("streams.id_field = ' metadata.id'").streams.id_field == "metadata.id"
+    for wrong in ("id_header = 'X-User:'", "id_header = 'X User'", "id_field = 'metadata. id'"):
+        with pytest.raises(SetupError, match=wrong.split()[0]):
+            load(f"streams.{wrong}")

@@ -124,6 +124,17 @@ def test_the_screen_endpoint_shares_the_proxys_byte_budget(joined):
     eventually(lambda: proxy.admin.post("/admin/screen", content=body).is_success)
 
 
+def test_replies_that_are_held_for_a_guard_count_in_the_byte_budget(joined):
+    proxy, server = joined
+    reply = json.dumps({"choices": [{"message": {"content": "word " * 100_000}}]}).encode()
+    server.script = Script([reply], hang_at="end")
+    with proxy.connect(raw_chat(body=json.dumps(chat_body("Hello")).encode())):
+        eventually(lambda: server.seen)
+        server.script = Script([reply])
+        eventually(lambda: proxy.chat("Hello").status_code == 429)
+    eventually(lambda: proxy.chat("Hello").content == reply)
+
+
 def test_the_screen_endpoint_says_which_guard_objected(joined):
     answer = joined[0].admin.post("/admin/screen", json=chat_body(KNOWN[0])).json()
     hits = {hit["guard"]: hit for hit in answer["hits"]}

@@ -63,13 +63,16 @@ class Upstream:
         self._released = asyncio.Event()
 
     def __enter__(self):
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
         self.start()
         return self
 
     def __exit__(self, *_):
         self.stop()
         self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def start(self):
         async def listen():
