@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from service.errors import SetupError
-from service.runtime import Runtime
+from service.models.registry import load_bundles
 from service.settings import Settings, load_settings, unknown_variables
 from tests.support.proxy import Proxy
 
@@ -55,11 +55,11 @@ def test_a_bad_setting_is_named_without_its_value(load, text, named):
     assert "hunter2" not in str(raised.value)
 
 
-def test_a_route_to_a_model_without_a_bundle_stops_the_start(load, tmp_path, invented_bundle):
+def test_a_route_to_a_model_without_a_bundle_stops_the_start(load, invented_bundle):
     text = "upstream = 'http://127.0.0.1:1'\nworker_secret = 's'\nstreams.route_to = 'careful'"
-    Runtime(load(text, data_dir=tmp_path), None)  # the embedded model reads for any model
+    load_bundles(load(text))  # the embedded model reads for any model
     with pytest.raises(SetupError, match="careful, which has no bundle"):
-        Runtime(load(text, data_dir=tmp_path, bundle=[invented_bundle]), None)
+        load_bundles(load(text, bundle=[invented_bundle]))
 
 
 def test_the_reference_lists_every_setting():
