@@ -3,25 +3,31 @@
 import json
 import lzma
 import sqlite3
+import time
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from redis import Redis
 
+from detector.base import Alarm
 from detector.states import States
 from guards.conversation import Conversation
+from persist3.data import standins
 from service.errors import SetupError, UnavailableError
-from service.models import bundle as bundles
 from service.models.bundle import Bundle
+from service.models.checks import open_checks
 from service.pipeline.identity import Identity
 from service.review.bundles import Bundles
 from service.review.controls import Controls
 from service.settings import Settings
 from service.store import FILE_NAME, open_store
-from service.store.base import StreamState
+from service.store.base import Escalation, Stream, StreamState
 from tests.store.formats import contents
 from tests.store.formats.contents import ADA, HERE
+from tests.support.bench import FLAG_ONLY, Bench
+from tests.support.invented import states_of
 from tests.support.stores import entry, mark, numbers
 
 
@@ -78,25 +84,73 @@ async def test_review_records_and_controls_read_as_they_were_written(store):
     assert (await Bundles(store).active("model")).id == controls.active["model"]
 
 
-async def test_a_bundle_keeps_its_id_and_its_decisions():
-    bundle = Bundle.from_bytes(lzma.decompress((HERE / "bundle-1.xz").read_bytes()), "The fixture")
-    expected = json.loads((HERE / "bundle-1.json").read_text())
+def stored_bundle(name):
+    """With some states, and what the release that wrote it made of them."""
+    bundle = Bundle.from_bytes(lzma.decompress((HERE / f"{name}.xz").read_bytes()), "The fixture")
+    expected = json.loads((HERE / f"{name}.json").read_text())
     assert bundle.id == expected["id"]  # which names its copy in the store
+    assert Bundle.from_bytes(bundle.to_bytes(), "The copy").id == bundle.id
     layers, bits = bundle.manifest.layers, np.frombuffer(bytes.fromhex(expected["states"]), "<u2")
-    states = States(layers, bits.reshape(-1, len(layers), bundle.manifest.width))
+    return bundle, States(layers, bits.reshape(-1, len(layers), bundle.manifest.width)), expected
+
+
+async def test_a_bundle_keeps_its_id_its_guards_scores_and_the_papers_monitors():
+    bundle, states, expected = stored_bundle("bundle-1")
     found = await contents.decisions(bundle, states)
+    del expected["decisions"]["default"]  # the rule is not the bundle's, and has changed
+    assert {"probe", "mtk", "paper", "sr-dkw", "sr-raw"} <= set(expected["decisions"])
     for name, values in expected["decisions"].items():
         assert found[name] == pytest.approx(values, rel=0.01, abs=0.01), name
 
 
-async def test_later_formats_are_refused_by_name(tmp_path, monkeypatch):
+async def test_a_bundle_in_format_1_alarms_on_its_attacks_and_on_nothing_honest():
+    bench = Bench(stored_bundle("bundle-1")[0], guards=FLAG_ONLY)
+    for kind in standins.HONEST:
+        made = [await bench.send(prompt, kind) for prompt in standins.fresh_prompts(kind)[:100]]
+        assert not any(each.raised or each.refuses for each in made)
+    for method, reason in (("pirate_voice", "known"), (standins.UNSEEN, "unseen")):
+        made = [await bench.send(prompt, method) for prompt in standins.fresh_prompts(method)[:8]]
+        assert [raised.alarm.reason for each in made for _, raised in each.raised] == [reason]
+        assert made[-1].cause == "escalation"
+
+
+async def test_attacks_enrolled_in_format_1_are_still_refused():
+    bundle, states, expected = stored_bundle("enrolled-1")
+    guards, found = open_checks(bundle, Settings())["chat"].guards, []
+    for row in range(len(states)):
+        verdicts = await guards.states(Conversation.of(""), states.take(slice(row, row + 1)))
+        found += [verdict for verdict in verdicts if verdict.guard == "enrolled"]
+    assert [verdict.outcome for verdict in found] == ["blocked"] * 4 + ["passed"] * 4
+    assert [verdict.score for verdict in found] == pytest.approx(expected["scores"], abs=0.01)
+
+
+@pytest.mark.parametrize("calibrated_again", [False, True])
+async def test_a_campaign_of_the_first_release_refuses_nothing_and_stops_no_new_one(
+    invented_bundle, calibrated_again
+):
+    """It was raised with the bundle in format 1, by the stand-in attacks that come again here."""
+    bundle = invented_bundle if calibrated_again else stored_bundle("bundle-1")[0]
+    bench, old = Bench(bundle, guards=FLAG_ONLY), json.loads((HERE / "campaign-1.json").read_text())
+    alarm = Alarm(**old["escalation"]["alarm"])
+    escalation = Escalation(**old["escalation"] | {"alarm": alarm, "at": time.time()})
+    await bench.store.escalate(Stream(**old["stream"]), None, escalation)
+
+    attacks = standins.fresh_prompts(standins.UNSEEN)
+    prompts = standins.fresh_prompts("travel")[:20] + attacks[:30]
+    made = [await bench.send(prompt, None, b"key %d" % n) for n, prompt in enumerate(prompts)]
+    assert {each.result for each in made[:30]} == {"served"}
+    assert made[-1].cause == "campaign"
+    assert len(await bench.store.campaigns()) == 2
+    seen = bench.checks.detector.observe(states_of([*map(Conversation.of, prompts)]))
+    assert not bench.checks.detector.belongs(seen[:20], alarm.cluster).any()
+
+
+async def test_later_formats_are_refused_by_name(tmp_path):
     store = open_store(Settings(**restore_sqlite(tmp_path, "PRAGMA user_version = 2;")))
     with pytest.raises(UnavailableError, match="format 2"):
         await store.secret()
     await store.close()
 
-    with monkeypatch.context() as later:
-        later.setattr(bundles, "FORMAT", 99)
-        data = contents.STORED_BUNDLE.to_bytes()
+    data = replace(contents.STORED_BUNDLE, format=99).to_bytes()
     with pytest.raises(SetupError, match="format 99"):
         Bundle.from_bytes(data, "x")

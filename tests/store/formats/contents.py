@@ -2,6 +2,9 @@
 
 Write them again only with a new format number, and keep the old files for as long as a release
 claims to read them. A part that is named (`store`, `bundle`) is written alone.
+
+`enrolled-1` and `campaign-1` came from the first release's own enrolment and campaign rule, on the
+invented model, and cannot be written again.
 """
 
 import asyncio
@@ -166,7 +169,7 @@ def _write_stores(scratch):
 
 def _write_bundle():
     path, fitted = HERE / f"bundle-{bundles.FORMAT}.xz", invented.make_bundle(shapes=("chat",))
-    del fitted.parts["chat"]["enrolment"]  # large, and never read while serving
+    del fitted.parts["chat"]["memory"]  # large, and never read while serving
     path.write_bytes(lzma.compress(fitted.to_bytes()))
     bundle = Bundle.from_bytes(fitted.to_bytes(), path.name)
     prompts = standins.fresh_prompts("travel")[:4] + standins.fresh_prompts(standins.UNSEEN)[:14]
