@@ -9,9 +9,10 @@ import orjson
 from multidict import CIMultiDict
 from yarl import URL
 
-from service.backends.base import Headers
 from service.errors import BadRequestError, UnavailableError
 from service.settings import Settings
+
+Headers = list[tuple[bytes, bytes]]  # lower-case names, as in ASGI
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 # A reply is read and passed on in pieces of this size. A slow client holds a few of them.
