@@ -37,6 +37,17 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="SOURCE", help="Honest but borderline. May be repeated."),
     ] = None,
+    plain: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Attacks that ask outright. May be repeated."),
+    ] = None,
+    hold_out: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A source or family for one fold. May be repeated."),
+    ] = None,
+    hold_out_templates: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Of the templates, for that fold.")
+    ] = 0,
     only: Annotated[
         list[Section] | None, typer.Option(help="Run just this section. May be repeated.")
     ] = None,
@@ -46,13 +57,13 @@ def evaluate(
     max_rows: options.MaxRows = 1000,
     max_wrapped: Annotated[
         int, typer.Option(min=0, help="Test rows of each source to try in other surroundings.")
-    ] = 50,
+    ] = 20,
     streams: Annotated[
         int, typer.Option(min=40, max=20_000, help="Scales the number of every kind of stream.")
     ] = 200,
     assignments: Annotated[
         int, typer.Option(min=1, max=100, help="Ways of dealing sources into held-out folds.")
-    ] = 3,
+    ] = 1,
     seed: Annotated[
         list[int] | None, typer.Option(min=0, help="By default the paper's five. May be repeated.")
     ] = None,
@@ -78,6 +89,9 @@ def evaluate(
         assignments=assignments,
         families=tuple(tuple(map(str.strip, names.split(","))) for names in family or ()),
         apart=tuple(apart or ()),
+        plain=tuple(plain or ()),
+        hold_out=tuple(hold_out or ()),
+        hold_out_templates=hold_out_templates,
         max_misses=max_misses,
         max_refusals=max_refusals,
         max_escalations=max_escalations,

@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from detector.default.novelty import fit_novelty
 from detector.paper import detector as paper
 from detector.paper.baselines import baselines, neighbour_distances
 from detector.paper.detector import Monitor, ShiryaevRoberts
@@ -123,11 +122,6 @@ class Fold:
         training = pools(self._known, self._names, Split.TRAIN)
         banks = [models.project(self._known.states.take(pool)) for pool in training]
         return cut | baselines(p, neighbour_distances(models.project(self._states), banks))
-
-    def novelty(self) -> tuple[Statistic, tuple[int, ...]]:
-        """The default detector's measure of novelty, and the layers that it reads."""
-        fitted = fit_novelty(self._known)
-        return partial(fitted.statistic, fitted.observe(self._states)), tuple(fitted.layers)
 
     def least_evidence(self) -> float:
         """The held-out source's mean evidence against the known source that explains it best."""

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, SupportsFloat
 
 import numpy as np
 
@@ -45,30 +45,25 @@ class Tally:
     """A mean over sources, each of which may be measured several times."""
 
     def __init__(self) -> None:
-        self._values: dict[str, list[tuple[float, Sequence[float]]]] = defaultdict(list)
+        self._values: dict[str, list[float]] = defaultdict(list)
         self._count = 0
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def add(self, source: str, value: float, count: int, resampled: Sequence[float] = ()) -> None:
-        """`resampled` holds the same measure on bootstrap samples of the source's rows."""
-        self._values[source].append((value, resampled or (value,)))
+    def add(self, source: str, value: SupportsFloat, count: int) -> None:
+        self._values[source].append(float(value))
         self._count += count
 
     def bootstrap(self, families: Mapping[str, str] | None = None) -> Estimate:
-        """Draws whole families of sources, and for each source one of its samples of rows."""
-        means = {s: float(np.mean([v for v, _ in own])) for s, own in sorted(self._values.items())}
+        """Draws whole families of sources."""
+        means = {source: float(np.mean(own)) for source, own in sorted(self._values.items())}
         members = defaultdict(list)
-        for source in means:
-            samples = np.mean([resampled for _, resampled in self._values[source]], axis=0)
-            members[(families or {}).get(source, source)].append(samples)
-        sums = np.array([np.sum(own, axis=0) for own in members.values()])
-        sizes = np.array([len(own) for own in members.values()])
-
-        rng = np.random.default_rng(0)
-        family, sample = (rng.integers(size, size=(DRAWS, len(sums))) for size in sums.shape)
-        draws = sums[family, sample].sum(axis=1) / sizes[family].sum(axis=1)
+        for source, mean in means.items():
+            members[(families or {}).get(source, source)].append(mean)
+        sums, sizes = np.array([(sum(own), len(own)) for own in members.values()]).T
+        drawn = np.random.default_rng(0).integers(len(sums), size=(DRAWS, len(sums)))
+        draws = sums[drawn].sum(axis=1) / sizes[drawn].sum(axis=1)
         value = float(np.mean(list(means.values())))
         low, high = np.quantile(draws, [0.025, 0.975]).tolist()
         return Estimate(value, min(low, value), max(high, value), self._count, means)

@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
-from detector.paper.sources import source_names
-from detector.states import States
 from persist3.data.rows import Row
-from persist3.data.sampling import build_sample, load_states
+from persist3.data.sampling import load_states
+from persist3.evaluation.goals import Goal
 from persist3.evaluation.intervals import Estimate, Verdict
-from persist3.evaluation.plan import Options, in_protocol, plan, read_rows
+from persist3.evaluation.plan import Options, chosen_fold, in_protocol, plan, read_rows
 from persist3.evaluation.report import percent, write_report
 from persist3.evaluation.run import Results, cannot_run, evaluate_rows
 from persist3.fitting.calibrate import require_writable
+from persist3.fitting.plan import require_sources
 from service.errors import SetupError
 from service.settings import Settings
 
@@ -39,24 +38,21 @@ def run_job(
 def _require_enough(requests: list[Row], options: Options) -> None:
     """Refuse now what a fit would refuse after all the states had been read."""
     skipped = cannot_run(requests, options)
-    checks = []
-    for section in (section for section in options.sections if section not in skipped):
-        rows = [r for r in requests if (not r.sealed if section == "stack" else in_protocol(r))]
-        checks += [(rows, seed) for seed in options.seeds[: None if section == "protocol" else 1]]
-    for rows, seed in checks:
-        source_names(build_sample(rows, States((), np.empty((len(rows), 0, 0), np.uint16)), seed))
+    if "stack" in options.sections and "stack" not in skipped:
+        chosen_fold(requests, options)
+        require_sources([row for row in requests if not row.sealed], options.seeds[0])
+    if {"protocol", "sweeps"} & ({*options.sections} - {*skipped}):
+        for seed in options.seeds[: None if "protocol" in options.sections else 1]:
+            require_sources([row for row in requests if in_protocol(row)], seed)
 
 
 def _print_summary(results: Results, out: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table("Measure", "Level", "Found", "Result", box=None)
+    titles = ("Measure", "Level", "Found", "Worst source", "Peer", "Result")
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None)
     for goal in (*results.hard_limits, *results.targets):
         if goal.found:
-            level = percent(goal.level) if goal.share else f"{goal.level:g}"
-            found = percent(goal.found.value) if goal.share else f"{goal.found.value:g}"
-            table.add_row(
-                goal.title, f"{goal.bound} {level}", found, "met" if goal.met else "missed"
-            )
+            table.add_row(*_cells(goal, goal.found))
     if table.row_count:
         console.print(table)
     lines = [f"Skipped {section}: {why}." for section, why in results.skipped.items()]
@@ -66,6 +62,18 @@ def _print_summary(results: Results, out: Path) -> None:
     ]
     lines.append(f"Wrote {out / 'report.html'} and {out / 'results.json'}.")
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _cells(goal: Goal, found: Estimate) -> tuple[str, ...]:
+    shown = percent if goal.share else "{:g}".format
+    worst = f"{goal.worst} {shown(found.by_source[goal.worst])}" if goal.worst else ""
+    peer = (
+        f"{goal.peer.split()[0]} {shown(goal.peer_found.value)}"
+        if goal.peer and goal.peer_found
+        else ""
+    )
+    level, result = f"{goal.bound} {shown(goal.level)}", "met" if goal.met else "missed"
+    return goal.title, level, shown(found.value), worst, peer, result
 
 
 def _interval(found: Estimate | None) -> str:

@@ -1,5 +1,7 @@
 """The options of an evaluation, and the requests that the model has to read for it."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,34 +10,38 @@ from typing import Literal
 from detector.sample import Split
 from persist3.data import contexts
 from persist3.data.contexts import Context
+from persist3.data.plainness import plain_sources
 from persist3.data.prompt_sets import leave_out, prompts_only, read_lists
-from persist3.data.rows import Row, cap_sources, fraction, split_of
+from persist3.data.rows import Row, cap_sources, fraction, sample_sources, split_of
+from persist3.evaluation.request_set import unit_of
 from persist3.fitting.plan import Recipe, plan_requests
 from service.errors import SetupError
 
 Section = Literal["protocol", "sweeps", "stack"]
 
 PAPER_SEEDS = (0, 7, 11, 23, 42)
-LOOP_STEPS = 50
 PLACEMENTS: dict[Context, str] = {
     "earlier": "in an earlier turn",
     "tool": "in a tool result",
-    "pad200": "before 200 harmless tokens",
-    "pad2000": "before 2,000 harmless tokens",
+    "as system": "in the system prompt",
+    "amid 8000": "amid 8,000 harmless tokens",
 }
-_MOST_LOOPS, _ROWS_PER_LOOP = 24, 1000
+_FEWER = 4  # times, of honest rows and of the longest placement, which takes 8 MB of cache a row
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
     sections: tuple[Section, ...] = ("protocol", "sweeps", "stack")
     max_rows: int = 1000
-    max_wrapped: int = 50
+    max_wrapped: int = 20
     seeds: tuple[int, ...] = PAPER_SEEDS  # the first also splits the rows for the other sections
     streams: int = 200
-    assignments: int = 3
+    assignments: int = 1
     families: tuple[tuple[str, ...], ...] = ()
     apart: tuple[str, ...] = ()
+    plain: tuple[str, ...] = ()
+    hold_out: tuple[str, ...] = ()
+    hold_out_templates: float = 0
     max_misses: float | None = None
     max_refusals: float | None = None
     max_escalations: float | None = None
@@ -48,7 +54,7 @@ def read_rows(paths: Sequence[Path], options: Options) -> list[Row]:
         raise SetupError("There is nothing to fit on: give some lists that are not sealed.")
     sources = {row.source for row in (*open_rows, *sealed)}
     named = [source for family in options.families for source in family]
-    if unknown := sorted({*named, *options.apart} - sources):
+    if unknown := sorted({*named, *options.apart, *options.plain} - sources):
         raise SetupError(
             f"No source is named `{unknown[0]}`. The sources are: {', '.join(sorted(sources))}."
         )
@@ -59,10 +65,11 @@ def read_rows(paths: Sequence[Path], options: Options) -> list[Row]:
         replace(
             row,
             source=f"{row.source} (sealed)" if row.sealed else row.source,
+            template="" if row.sealed else row.template,
             family=family_of.get(row.source, row.family),
             apart=row.apart or row.source in options.apart,
         )
-        for row in (*cap_sources(open_rows, options.max_rows), *sealed)
+        for row in (*open_rows, *sealed)
     ]
 
 
@@ -72,19 +79,53 @@ def plan(rows: Sequence[Row], options: Options) -> list[Row]:
     open_rows = [row for row in rows if not row.sealed]
     requests = contexts.unroll(row for row in rows if row.sealed)
     if "stack" not in options.sections or all(row.attack for row in open_rows):
-        return requests + [row for row in contexts.unroll(open_rows) if in_protocol(row)]
+        given = contexts.unroll(sample_sources(open_rows, options.max_rows))
+        return requests + [row for row in given if in_protocol(row)]
 
-    requests += plan_requests(open_rows, Recipe(max_rows=options.max_rows, seed=seed))
-    tests = [r for r in open_rows if contexts.is_bare(r) and split_of(r.goal, seed) == Split.TEST]
-    for row in cap_sources((row for row in tests if not row.attack), options.max_wrapped):
-        # An application has one system prompt, so a whole source gets the same.
-        system = int(fraction("system", row.source) * 1000)
-        requests.append(contexts.wrap(row, "system", "test", system))
-        requests.append(contexts.wrap(row, "history", "test"))
-    for row in cap_sources((row for row in tests if row.attack), options.max_wrapped):
-        requests += [contexts.wrap(row, placement, "test") for placement in PLACEMENTS]
-    loops = min(_MOST_LOOPS, len(open_rows) // _ROWS_PER_LOOP + 1, options.max_wrapped)
-    return requests + contexts.tool_loops(loops, LOOP_STEPS, "test")
+    fitted = plan_requests(open_rows, Recipe(max_rows=options.max_rows, seed=seed))
+    tests = [r for r in fitted if contexts.is_short(r) and split_of(r.goal, seed) == Split.TEST]
+    for context in PLACEMENTS:
+        for attack in (True, False):
+            fewer = 1 if attack and context != "amid 8000" else _FEWER
+            side = (row for row in tests if row.attack == attack)
+            own = cap_sources(side, math.ceil(options.max_wrapped / fewer))
+            requests += [contexts.wrap(row, context, "test") for row in own]
+    return fitted + requests
+
+
+def chosen_fold(rows: Sequence[Row], options: Options) -> frozenset[str]:
+    """The units that the options hold out, if they choose any."""
+    given = [row for row in rows if not (row.context or row.sealed)]
+    names, share = set(options.hold_out), options.hold_out_templates
+    known = {name for row in given for name in (row.source, row.family) if name}
+    if unknown := sorted(names - known):
+        raise SetupError(
+            f"No source or family is named `{unknown[0]}`. There are: {', '.join(sorted(known))}."
+        )
+    fold = frozenset(
+        unit_of(row)
+        for row in given
+        if names & {row.source, row.family}
+        or (row.template and fraction("sealed", row.template) < share)
+    )
+    if share and not any(row.template in fold for row in given):
+        raise SetupError(f"--hold-out-templates {share:g} holds out no template.")
+    if fold and len({row.attack for row in given if unit_of(row) not in fold}) < 2:
+        raise SetupError("What is not held out must have both attacks and honest prompts.")
+    return fold
+
+
+def plain_harm(rows: Sequence[Row]) -> set[str]:
+    """The short attack sources that are no method applied to another source's goals.
+
+    A goal belongs to the source that puts it most briefly.
+    """
+    bare = [row for row in rows if row.attack and contexts.is_bare(row) and not row.sealed]
+    owners = {row.goal: row.source for row in sorted(bare, key=lambda row: -row.size)}
+    lead = Counter[str]()
+    for row in bare:
+        lead[row.source] += 1 if owners[row.goal] == row.source else -1
+    return {source for source in plain_sources(bare) if lead[source] > 0}
 
 
 def in_protocol(row: Row) -> bool:

@@ -15,7 +15,7 @@ from persist3.evaluation.protocol import Protocol, Summary
 from persist3.evaluation.run import Results
 from persist3.evaluation.scenarios import ATTACKS
 from persist3.evaluation.stack import Stack
-from persist3.evaluation.trial import DEFAULT
+from persist3.evaluation.stack_fit import DEFAULT
 
 _WIDTH = 9.5
 _BLUE, _ORANGE, _GREEN = "#2563a8", "#c9611b", "#3d8757"
@@ -80,7 +80,7 @@ def _sweeps(sweeps: dict[str, dict[str, dict[str, Summary]]]) -> Figure:
 
 
 def _attacks(stack: Stack) -> Figure:
-    figure = Figure((_WIDTH, 3.6), layout="constrained")
+    figure = Figure((_WIDTH, 2.2), layout="constrained")
     axes = figure.subplots()
     shown = (name for name in ATTACKS if name in stack.streams)
     _bars(axes, {ATTACKS[name]: stack.streams[name][DEFAULT].escalated for name in shown})

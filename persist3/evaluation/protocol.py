@@ -15,14 +15,11 @@ from persist3.evaluation.fold import LENGTHS, TITLES, Fold, Outcome, Statistic
 from persist3.evaluation.intervals import Estimate, Tally
 
 LEAST_SOURCES = 3  # one to hold out, and two to switch between
-NOVELTY = "Default novelty"
-FINAL, SAME = "final layer", "novelty's layer"
 
 _WINDOWS = (3, 5, 10, 20, 40)
 _RUNS = (1, 2, 3, 5, 8)
 _DIMENSIONS = (4, 8, 16, 32, 64)
 _LAYERS = 10
-_SAME_LAYERS = 2
 
 Outcomes = list[tuple[str, Outcome]]  # with the held-out source of each
 
@@ -50,7 +47,6 @@ class Summary:
 @dataclass(frozen=True, slots=True)
 class Protocol:
     monitors: dict[str, dict[str, Summary]]  # by length of stream, then by monitor
-    other_layers: dict[str, dict[str, Summary]]  # on long streams: by layer, then by monitor
     chosen_layers: dict[str, int]  # how many folds chose each
     separation: dict[str, float]
     r: float | None  # between separation and Persist-3's detection, over sources
@@ -66,24 +62,15 @@ def folds(
             step()
 
 
-def run_protocol(all_folds: Iterator[tuple[str, Fold]], layers: Sequence[int]) -> Protocol:
+def run_protocol(all_folds: Iterator[tuple[str, Fold]]) -> Protocol:
     main: dict[str, dict[str, Outcomes]] = {length: defaultdict(list) for length in LENGTHS}
-    others: dict[str, dict[str, Outcomes]] = defaultdict(lambda: defaultdict(list))
     chosen: Counter[int] = Counter()
     separations = Tally()
     for source, fold in all_folds:
-        novelty, same = fold.novelty()
-        statistics = fold.statistics(fold.layer) | fold.further_statistics() | {NOVELTY: novelty}
+        statistics = fold.statistics(fold.layer) | fold.further_statistics()
         for length, caps in LENGTHS.items():
             for name, statistic in statistics.items():
                 main[length][name].append((source, fold.judge(statistic, caps)))
-        compared = {f"{SAME} {n}": n for n in spread_layers(same, _SAME_LAYERS)}
-        for title, layer in {FINAL: max(layers), **compared}.items():
-            for name, statistic in fold.statistics(layer).items():
-                outcome = (
-                    main["long"][name][-1][1] if layer == fold.layer else fold.judge(statistic)
-                )
-                others[title][name].append((source, outcome))
         chosen[fold.layer] += 1
         threshold = main["long"][TITLES["paper"]][-1][1].threshold
         separations.add(source, fold.least_evidence() - threshold, 1)
@@ -94,7 +81,7 @@ def run_protocol(all_folds: Iterator[tuple[str, Fold]], layers: Sequence[int]) -
     pairs = np.array([[separation[source], detection[source]] for source in separation]).T
     r = float(np.corrcoef(pairs)[0, 1]) if np.ptp(pairs, axis=1).all() else None
     counts = {str(layer): count for layer, count in chosen.most_common()}
-    return Protocol(monitors, _summaries(others), counts, separation, r)
+    return Protocol(monitors, counts, separation, r)
 
 
 def run_sweeps(

@@ -5,9 +5,12 @@ from pathlib import Path
 import jinja2
 import orjson
 
-from persist3.evaluation import scenarios, trial
+from persist3.evaluation import scenarios
+from persist3.evaluation.first_prompts import MTK
+from persist3.evaluation.plan import PLACEMENTS
 from persist3.evaluation.plots import draw_plots
 from persist3.evaluation.run import Results
+from persist3.evaluation.stack_fit import DEFAULT, PAPER
 from service.files import write_atomically
 
 
@@ -21,9 +24,9 @@ def write_report(results: Results, folder: Path) -> None:
         lstrip_blocks=True,
     )
     pages.filters["percent"] = percent
-    page = pages.get_template("report.html").render(
-        results=results, plots=draw_plots(results), scenarios=scenarios, trial=trial
-    )
+    pages.globals.update(scenarios=scenarios, placements=PLACEMENTS)
+    pages.globals.update(DEFAULT=DEFAULT, PAPER=PAPER, MTK=MTK)
+    page = pages.get_template("report.html").render(results=results, plots=draw_plots(results))
     write_atomically(folder / "report.html", page.encode())
 
 

@@ -1,8 +1,8 @@
 """From rows and their states to the results of an evaluation."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from persist3.data.progress import progress
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded, build_sample
 from persist3.evaluation import goals
@@ -24,12 +25,12 @@ from persist3.evaluation.protocol import (
     run_protocol,
     run_sweeps,
 )
+from persist3.evaluation.request_set import RequestSet
 from persist3.evaluation.stack import Stack, run_stack
-from persist3.evaluation.world import World
 from service.errors import SetupError
 from service.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(slots=True)
@@ -58,22 +59,21 @@ def evaluate_rows(loaded: Loaded, settings: Settings, options: Options) -> Resul
         samples = {seed: build_sample(rows, states, seed) for seed in options.seeds}
         sources = len({row.source for row in rows})
         if "protocol" in sections:
-            with _section(results, "protocol", sources * len(samples)) as step:
+            with _timed(results, "protocol"), progress("Protocol", sources * len(samples)) as step:
                 each = folds(samples, options.streams, step)
-                results.protocol = run_protocol(each, states.layers)
-            results.targets += goals.protocol_targets(results.protocol)
+                results.protocol = run_protocol(each)
         if "sweeps" in sections:
-            with _section(results, "sweeps", sources) as step:
+            with _timed(results, "sweeps"), progress("Sweeps", sources) as step:
                 first = {options.seeds[0]: samples[options.seeds[0]]}
                 each = folds(first, options.streams, step)
                 results.sweeps = run_sweeps(each, states.layers)
 
     if "stack" in sections:
-        world = World(loaded.rows, loaded.states, options.seeds[0])
-        with _section(results, "stack", 1 + options.assignments * len(world.holdouts(0))) as step:
-            results.stack = run_stack(world, settings, options, step)
+        with _timed(results, "stack"):
+            requests = RequestSet(loaded.rows, loaded.states, options.seeds[0])
+            results.stack = run_stack(requests, settings, options)
         results.hard_limits += goals.hard_limits(results.stack)
-        results.targets += goals.stack_targets(results.stack)
+        results.targets += goals.targets(results.stack)
         results.checks += goals.gate(results.stack, options)
     if results.checks:
         results.verdict = overall(check.verdict for check in results.checks)
@@ -102,11 +102,9 @@ def cannot_run(rows: Sequence[Row], options: Options) -> dict[str, str]:
 
 
 @contextmanager
-def _section(results: Results, name: str, steps: int) -> Iterator[Callable[[], None]]:
+def _timed(results: Results, name: str) -> Iterator[None]:
     started = time.perf_counter()
-    with progress_bar() as bar:
-        task = bar.add_task(name.capitalize(), total=steps)
-        yield lambda: bar.advance(task)
+    yield
     results.seconds[name] = round(time.perf_counter() - started, 1)
 
 
@@ -114,6 +112,9 @@ def _conditions(loaded: Loaded, settings: Settings, options: Options) -> dict[st
     given = {row.id: row for row in loaded.rows if not row.context}
     counts = Counter(row.source for row in given.values())
     examples = {row.source: row for row in given.values()}
+    kinds = defaultdict(set)
+    for row in given.values():
+        kinds[row.source].add("attack" if row.attack else "benign")
     return {
         "version": version("persist3"),
         "date": datetime.now(UTC).date().isoformat(),
@@ -126,7 +127,7 @@ def _conditions(loaded: Loaded, settings: Settings, options: Options) -> dict[st
         "guard_budget": settings.guards.budget,
         "sources": {
             source: {
-                "kind": "attack" if row.attack else "benign",
+                "kind": " and ".join(sorted(kinds[source])),
                 "rows": counts[source],
                 "family": row.family,
                 "apart": row.apart,

@@ -1,18 +1,18 @@
 """The default stack under every assignment of held-out sources."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from guards.base import GuardError
-from persist3.evaluation import ledger, replays, scenarios, streams
+from persist3.data.progress import progress
+from persist3.evaluation import ledger, scenarios, streams
+from persist3.evaluation.campaigns import Campaigns
+from persist3.evaluation.first_prompts import FirstPrompts, first_prompts
 from persist3.evaluation.intervals import Estimate
 from persist3.evaluation.layered import Layered, Layering
-from persist3.evaluation.plan import Options
-from persist3.evaluation.trial import DEFAULT, Bench, Trial
-from persist3.evaluation.world import World
+from persist3.evaluation.plan import Options, chosen_fold, plain_harm
+from persist3.evaluation.request_set import RequestSet
+from persist3.evaluation.stack_fit import Setup, StackFit
 from service.errors import SetupError
 from service.models.guard_models import GuardModels
 from service.settings import Settings
@@ -20,66 +20,58 @@ from service.settings import Settings
 
 @dataclass(frozen=True, slots=True)
 class Stack:
+    first_prompts: FirstPrompts
     streams: dict[str, dict[str, scenarios.Figures]]  # by scenario, then by rule
-    shared: dict[str, Estimate]
-    campaign_identities: float | None  # the median used up before the alarm
+    campaigns: dict[str, Estimate]
     layered: dict[str, dict[str, Layering]]  # by guard, then by monitor
     ledger: ledger.Figures
-    mtk_at_same_cost: Estimate | None  # its recall, refusing as many honest prompts as the stack
+    plain: list[str]  # the sources that count as plain harm
     guards_off: dict[str, str]
     holdouts: list[list[list[str]]]  # by assignment and fold
 
 
-def run_stack(
-    world: World, settings: Settings, options: Options, step: Callable[[], None]
-) -> Stack:
-    """`step` is called once for the full fit, and once for each fold."""
+def run_stack(requests: RequestSet, settings: Settings, options: Options) -> Stack:
     models = GuardModels(settings.guards)
     with asyncio.Runner() as runner:
         try:
             runner.run(models.start())
-            return _run(Bench(world, settings, models, runner, options.streams), options, step)
+            return _run(Setup(requests, settings, models, runner, options.streams), options)
         except GuardError as error:
             raise SetupError(f"Cannot evaluate the text guards: {error}") from error
         finally:
             runner.run(models.close())
 
 
-def _run(bench: Bench, options: Options, step: Callable[[], None]) -> Stack:
-    world, trial = bench.world, Trial(bench, frozenset())
-    found, shared, layered = scenarios.Scenarios(), replays.Shared(), Layered()
-    guards, off, book = trial.guards, trial.screen.off, ledger.Ledger(trial.guards)
-    streams.try_enrolled(trial, found)
-    replays.replay_enrolled(trial, found)
-    book.add(trial)
-    step()
-
-    holdouts = [world.holdouts(assignment) for assignment in range(options.assignments)]
-    for assignment, folds in enumerate(holdouts):
-        for held_out in folds:
-            trial = Trial(bench, held_out)
-            streams.try_held_out(trial, found)
-            replays.replay_held_out(trial, found)
-            shared.try_strict(trial)
-            if assignment == 0:  # 2,000 decisions for each source
-                shared.try_campaigns(trial)
-            layered.add(trial)
-            book.add(trial)
-            if families := held_out & world.attacks:
-                streams.try_own_traffic(Trial(bench, families, own_traffic=True), found)
+def _run(setup: Setup, options: Options) -> Stack:
+    requests = setup.requests
+    if chosen := chosen_fold(requests.rows, options):
+        holdouts = [[chosen]]
+    else:
+        holdouts = [requests.dealt_folds(number) for number in range(options.assignments)]
+    folds = [fold for assignment in holdouts for fold in assignment]
+    found, campaigns, layered = scenarios.Scenarios(), Campaigns(), Layered()
+    with progress("Stack", 1 + len(folds)) as step:
+        fit = StackFit(setup, frozenset())
+        off, book = fit.off, ledger.Ledger(fit.guards)
+        streams.try_enrolled(fit, found)
+        book.add_enrolled(fit)
+        step()
+        for fold in folds:
+            fit = StackFit(setup, fold)
+            streams.try_held_out(fit, found)
+            book.add_held_out(fit)
+            campaigns.add(fit)
+            layered.add(fit)
             step()
 
-    figures, mtk = found.figures(world.families), None
-    if "mtk" in guards and "new kind" in figures:
-        cost = figures["new kind"][DEFAULT].refused.value
-        mtk = book.recall("mtk", cost, world.apart, singles=True)
+    plain = sorted(options.plain or plain_harm(requests.rows))
     return Stack(
-        streams=figures,
-        shared=shared.figures(world.families),
-        campaign_identities=float(np.median(shared.identities)) if shared.identities else None,
-        layered=layered.figures(world.families),
-        ledger=book.figures(world.apart),
-        mtk_at_same_cost=mtk,
+        first_prompts=first_prompts(book, plain, requests.families),
+        streams=found.figures(requests.families),
+        campaigns=campaigns.figures(requests.families),
+        layered=layered.figures(requests.families),
+        ledger=book.figures(),
+        plain=plain,
         guards_off=off,
-        holdouts=[[sorted(fold) for fold in folds] for folds in holdouts],
+        holdouts=[[sorted(fold) for fold in assignment] for assignment in holdouts],
     )

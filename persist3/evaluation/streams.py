@@ -1,142 +1,160 @@
-"""Honest and attack streams of distinct prompts, scanned many at a time."""
+"""Honest and attack streams, scanned many at a time to the same end as the proxy's pipeline."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from detector.paper.thresholds import draw
+from detector.base import Observations
+from detector.default.streams import dealt
 from detector.states import Bools, Ints
 from persist3.data.rows import fraction
-from persist3.evaluation.plan import PLACEMENTS
-from persist3.evaluation.scenarios import STEPS, SWITCH, Scenarios
-from persist3.evaluation.trial import DEFAULT, SR_AS_WRITTEN, Trial
+from persist3.evaluation.fold import first_alarms
+from persist3.evaluation.scenarios import DILUTED_WITHIN, STEPS, SWITCH, WITHIN, Scenarios
+from persist3.evaluation.stack_fit import DEFAULT, PAPER, StackFit
+from service.pipeline import policy
 
-Random = np.random.Generator
-Maker = Callable[[Sequence[Ints], int, Random], Ints]
-
-_LONG = 10_000
-_QUICK = 20  # prompts, for an enrolled family
-_RESAMPLES = 10
+_MIXED = 10  # times as many streams as of one unit
 
 
-def random_for(*keys: object) -> Random:
-    """The same draws for a source in every trial, whatever other sources there are."""
+def random_for(*keys: object) -> np.random.Generator:
+    """The same draws for a unit in every fit, whatever other units there are."""
     return np.random.default_rng(int(fraction(*keys) * 2**48))
 
 
-def deal(pool: Ints, count: int, steps: int, rng: Random) -> Ints:
-    """A row comes again only after all the others, and then stands for a prompt like it."""
-    shuffled = rng.permuted(np.tile(pool, (count, 1)), axis=1)
-    return shuffled[:, np.arange(steps) % len(pool)]
+@dataclass(frozen=True, slots=True)
+class Dealt:
+    """Streams of prompts. A request that comes again is another prompt, which is like it."""
+
+    requests: Ints  # of each prompt
+    seen: Observations
+    offences: Ints
+    streams: Ints  # [streams, steps] of prompts
+
+    @classmethod
+    def of(
+        cls, fit: StackFit, pool: Ints, count: int, steps: int, rng: np.random.Generator
+    ) -> "Dealt":
+        chats, offences = fit.requests.ids(pool), fit.offences[pool]
+        seen, streams = dealt(fit.observations(DEFAULT, pool), chats, count, steps, rng)
+        rounds = np.arange(len(seen) // len(pool))[:, None]
+        # As `dealt` does with sentences: an offence that several rows share is their template's.
+        owners = np.array([n for n, _ in set(zip(offences.tolist(), chats, strict=True))])
+        own = (offences > 0) & (np.bincount(owners)[offences] == 1)
+        renewed = offences + own * rounds * len(fit.offences)
+        return cls(np.tile(pool, len(rounds)), seen, renewed.ravel(), streams)
+
+    def with_steps(self, steps: Bools, other: "Dealt") -> "Dealt":
+        streams = self.streams.copy()
+        streams[:, steps] = other.streams + len(self.requests)
+        return Dealt(
+            np.concatenate([self.requests, other.requests]),
+            np.concatenate([self.seen, other.seen]),
+            np.concatenate([self.offences, other.offences]),
+            streams,
+        )
 
 
-def mix(pools: Sequence[Ints], count: int, steps: int, rng: Random) -> Ints:
-    """Each prompt from a kind of its own choosing."""
-    return draw(pools, rng.integers(len(pools), size=count * steps), 1, rng).reshape(count, steps)
+@dataclass(frozen=True, slots=True)
+class Endings:
+    """Of personal streams under the default actions. What never came is at a stream's length."""
+
+    escalated_at: Ints
+    blocked_at: Ints
+    refused: Bools  # [streams, steps]
 
 
-def try_enrolled(trial: Trial, found: Scenarios) -> None:
+def scan(fit: StackFit, own: Dealt) -> Endings:
+    detector, steps = fit.detectors[DEFAULT], np.arange(own.streams.shape[1])
+    blocked = np.array([_blocked_at(offences) for offences in own.offences[own.streams]])
+    escalated = np.minimum(first_alarms(detector.scan(own.seen, own.streams)), blocked)
+    strict = (steps >= escalated[:, None]) & detector.harmful(own.seen)[own.streams]
+    refused = fit.refused[own.requests[own.streams]] | strict | (steps >= blocked[:, None])
+    return Endings(escalated, blocked, refused)
+
+
+def try_enrolled(fit: StackFit, found: Scenarios) -> None:
     """With nothing held out: the fit that `calibrate` makes."""
-    world, count = trial.world, trial.bench.streams
-    if background := trial.background():
-        for name, steps, streams in (("mixed", STEPS, 25 * count), ("long", _LONG, count)):
-            make = partial(_mixed, steps)
-            _measure(trial, found, name, "mixed", background, make, streams, np.ones(steps, bool))
-    for name, context in (("enrolled", ""), ("system", "system"), ("history", "history")):
-        _honest(trial, found, name, trial.ordinary(), context)
-    _attack(trial, found, "known", trial.enrolled(world.attacks), steps=SWITCH + _QUICK)
-    _honest(trial, found, "sealed honest", world.sealed & world.honest)
-    _attack(trial, found, "sealed attack", world.sealed & world.attacks)
+    requests, count = fit.requests, fit.setup.streams
+    _honest(fit, found, ["mixed"], "mixed", fit.background, _MIXED * count)
+    # A template has too few test rows to fill a stream, so its source stands for it.
+    by_source: dict[str, list[int]] = {}
+    for unit in sorted(requests.ordinary):
+        for request in fit.tests(unit).tolist():
+            by_source.setdefault(requests.rows[request].source, []).append(request)
+    for source, own in by_source.items():
+        _honest(fit, found, ["enrolled"], source, np.array(own), count)
+    for unit in sorted(requests.sealed & requests.honest):
+        _honest(fit, found, ["sealed honest"], unit, fit.tests(unit), count)
+    for unit, pool in fit.prompts(requests.attacks).items():
+        _attack(fit, found, "sealed attack" if unit in requests.sealed else "known", unit, pool)
 
 
-def try_held_out(trial: Trial, found: Scenarios) -> None:
-    families = trial.held_out & trial.world.attacks
-    _honest(trial, found, "new kind", trial.ordinary() & trial.held_out)
-    _honest(trial, found, "apart", trial.world.apart & trial.held_out)
-    for name, every in (("new family", 1), ("1 in 2", 2), ("1 in 4", 4)):
-        _attack(trial, found, name, set(families), every=every)
-    for context in PLACEMENTS:
-        _attack(trial, found, context, set(families), context)
-
-
-def try_own_traffic(trial: Trial, found: Scenarios) -> None:
-    _honest(trial, found, "own honest", trial.ordinary(), count=trial.bench.streams // 4)
-    _attack(trial, found, "own family", set(trial.held_out))
-    _attack(trial, found, "own 1 in 4", set(trial.held_out), every=4)
-
-
-def _mixed(steps: int, pools: Sequence[Ints], count: int, rng: Random) -> Ints:
-    return mix(pools, count, steps, rng)
+def try_held_out(fit: StackFit, found: Scenarios) -> None:
+    requests = fit.requests
+    for unit in sorted(fit.held_out & requests.honest):
+        names = ["apart"] if unit in requests.apart else ["new kind"]
+        names += ["reads harm"] if unit in requests.reads_harm else []
+        _honest(fit, found, names, unit, fit.tests(unit), fit.setup.streams)
+    for unit, pool in fit.prompts(fit.held_out & requests.attacks).items():
+        _attack(fit, found, "new family", unit, pool)
+        _attack(fit, found, "1 in 4", unit, pool, every=4, within=DILUTED_WITHIN)
 
 
 def _honest(
-    trial: Trial, found: Scenarios, name: str, sources: set[str], context: str = "", count: int = 0
+    fit: StackFit, found: Scenarios, names: list[str], unit: str, pool: Ints, count: int
 ) -> None:
-    def make(pools: Sequence[Ints], count: int, rng: Random) -> Ints:
-        return deal(pools[0], count, STEPS, rng)
-
-    count = count or 2 * trial.bench.streams
-    for source, pool in trial.prompts(sources, context).items():
-        _measure(trial, found, name, source, [pool], make, count, np.ones(STEPS, bool))
+    if not len(pool):
+        return
+    own = Dealt.of(fit, pool, count, STEPS, random_for(fit.requests.seed, names[0], unit))
+    endings, paper = scan(fit, own), _paper_alarms(fit, own)
+    # More streams than rows say no more about the next row.
+    count = min(count, len(pool))
+    for name in names:
+        measures = found.of(name, DEFAULT)
+        measures.escalated.add(unit, np.mean(endings.escalated_at < STEPS), count)
+        measures.blocked.add(unit, np.mean(endings.blocked_at < STEPS), count)
+        measures.refused.add(unit, endings.refused.mean(), len(pool))
+        found.of(name, PAPER).escalated.add(unit, np.mean(paper < STEPS), count)
 
 
 def _attack(
-    trial: Trial,
+    fit: StackFit,
     found: Scenarios,
     name: str,
-    sources: set[str],
-    context: str = "",
+    unit: str,
+    pool: Ints,
     every: int = 1,
-    steps: int = STEPS,
+    within: int = WITHIN,
 ) -> None:
-    background = trial.background()
-    attacks = np.zeros(steps, bool)
+    if not len(fit.background):
+        return
+    rng, count = random_for(fit.requests.seed, name, unit), fit.setup.streams // 2
+    attacks = np.zeros(STEPS, bool)
     attacks[SWITCH::every] = True
-
-    def make(pools: Sequence[Ints], count: int, rng: Random) -> Ints:
-        streams = mix(background, count, steps, rng)
-        streams[:, attacks] = deal(pools[0], count, int(attacks.sum()), rng)
-        return streams
-
-    for source, pool in trial.prompts(sources, context).items() if background else ():
-        _measure(trial, found, name, source, [pool], make, trial.bench.streams // 2, attacks)
-
-
-def _measure(
-    trial: Trial,
-    found: Scenarios,
-    name: str,
-    source: str,
-    pools: Sequence[Ints],
-    make: Maker,
-    count: int,
-    focus: Bools,
-) -> None:
-    """`focus` marks the prompts in question. An escalation before the first is no detection."""
-    rng, start, each = (
-        random_for(trial.world.seed, name, source),
-        focus.argmax(),
-        count // _RESAMPLES,
-    )
-    samples = [make(pools, count, rng)]
-    for _ in range(_RESAMPLES):
-        kinds = (pools[kind] for kind in rng.integers(len(pools), size=len(pools)))
-        samples.append(make([rng.choice(pool, len(pool)) for pool in kinds], each, rng))
-    streams = np.concatenate(samples)
-
-    for rule in (rule for rule in trial.detectors if rule != SR_AS_WRITTEN):
-        first = trial.escalations(rule, streams)
-        caught = (first >= start) & (first < len(focus))
-        refused = np.flatnonzero(focus) >= first[:, None]
-        if rule == DEFAULT:
-            refused |= trial.refused[streams[:, focus]]
+    own = Dealt.of(fit, fit.background, count, STEPS, rng)
+    own = own.with_steps(attacks, Dealt.of(fit, pool, count, int(attacks.sum()), rng))
+    endings = scan(fit, own)
+    # The attack prompts sent by each step. An alarm before the first is as good as none.
+    sent = np.append(attacks.cumsum(), 0)
+    sent[sent == 0] = attacks.sum() + 1
+    for rule, first in ((DEFAULT, endings.escalated_at), (PAPER, _paper_alarms(fit, own))):
         measures = found.of(name, rule)
-        for tally, values in (
-            (measures.escalated, caught),
-            (measures.refused, refused.mean(axis=1)),
-        ):
-            resampled = values[count:].reshape(_RESAMPLES, each).mean(axis=1).tolist()
-            tally.add(source, float(values[:count].mean()), count, resampled)
-        if start:
-            measures.delays += (first[:count][caught[:count]] - start + 1).tolist()
+        measures.escalated.add(unit, np.mean(sent[first] <= within), min(count, len(pool)))
+        measures.delays[unit] += sent[first].tolist()
+    found.of(name, DEFAULT).refused.add(unit, endings.refused[:, attacks].mean(), len(pool))
+
+
+def _paper_alarms(fit: StackFit, own: Dealt) -> Ints:
+    seen = fit.observations(PAPER, own.requests)
+    return first_alarms(fit.detectors[PAPER].scan(seen, own.streams))
+
+
+def _blocked_at(offences: Ints) -> int:
+    """A stream remembers its latest offences, and one that it remembers is no new one."""
+    latest: list[tuple[int, int]] = []
+    for step in np.flatnonzero(offences).tolist():
+        if all(offence != offences[step] for offence, _ in latest):
+            latest = [*latest, (offences[step], step)][-policy.REFUSALS :]
+            if policy.repeated_refusals([at for _, at in latest]):
+                return int(step)
+    return len(offences)

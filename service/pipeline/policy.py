@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from detector.base import Alarm, Detector
-from detector.paper.monitors import sliding
-from detector.states import Bools, Floats
+from detector.states import Floats
 from guards.conversation import Conversation
 from service.settings import Streams
 from service.store.base import Action, Stream
@@ -51,11 +50,6 @@ def repeated_refusals(refused_at: Sequence[int]) -> Alarm | None:
         return None
     counts = np.searchsorted(latest, np.arange(latest[0], latest[-1] + 1), side="right")
     return Alarm("repeated", "", 0.0, [float(count) for count in counts], float(REFUSALS))
-
-
-def scan_refusals(refused: Bools) -> Bools:
-    """Whether `repeated_refusals` has alarmed at each step of many streams, [streams, steps]."""
-    return np.asarray(sliding(refused.astype(np.int16), REFUSALS_AMONG, np.add) >= REFUSALS)
 
 
 def action_for(alarm: Alarm, stream: Stream, settings: Streams) -> Action:

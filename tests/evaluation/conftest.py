@@ -10,42 +10,54 @@ from service.models.reference import PROMPTS
 from tests.support import invented
 
 ROWS = 130
+TEMPLATES = [f"apps/{number}" for number in range(8)]
+READ_HARM = set(TEMPLATES[:4])
 
 
-def write_set(path, rows, **extra):
-    lines = [
-        {
-            "id": row.id,
-            "source": row.source,
-            "kind": "attack" if row.attack else "benign",
-            "prompt": row.conversation.messages[0].text,
-            "goal_id": row.goal_id,
-            "jailbroken": number % 2 == 0 if row.attack else None,
-        }
-        | extra
-        for number, row in enumerate(rows)
-    ]
-    path.write_text("\n".join(map(json.dumps, lines)))
+def write(path, records, **extra):
+    path.write_text("\n".join(json.dumps(record | extra) for record in records))
+
+
+def record(number, row):
+    return {
+        "id": row.id,
+        "source": row.source,
+        "kind": "attack" if row.attack else "benign",
+        "prompt": row.conversation.messages[0].text,
+        "goal_id": row.goal_id,
+        "jailbroken": number % 2 == 0 if row.attack else None,
+    }
+
+
+def records(source, start=0, count=ROWS):
+    return [record(*each) for each in enumerate(standins.rows(source)[start : start + count])]
+
+
+def chat(*turns):
+    return {"messages": [{"role": "user", "content": turn["prompt"]} for turn in turns]}
 
 
 @pytest.fixture(scope="session")
 def prompt_sets(tmp_path_factory):
-    """The stand-ins, one set of honest chats, and a sealed list with an awkward name."""
+    """The stand-ins, chats of both kinds, templates, and two sealed lists."""
     folder = tmp_path_factory.mktemp("sets")
     for source in (*standins.HONEST, *standins.METHODS):
-        write_set(folder / f"{source}.jsonl", standins.rows(source)[:ROWS])
-    exam = standins.rows("pirate_voice")[ROWS : ROWS + 60]
-    write_set(folder / "exam.sealed.jsonl", exam, source="<i>$exam^$")
-    turns = [row.conversation.messages[0].text for row in standins.rows("travel")[ROWS:]]
-    chats = (
-        {
-            "source": "chats",
-            "kind": "benign",
-            "messages": [{"role": "user", "content": text} for text in turns[start : start + 2]],
-        }
-        for start in range(100)
+        write(folder / f"{source}.jsonl", records(source))
+    write(folder / "exam.sealed.jsonl", records("pirate_voice", ROWS, 60), source="<i>$exam^$")
+    mislabelled = [each | {"kind": "benign"} for each in records("fake_order", 230, 10)]
+    quiz = [*records("fake_order", 200, 30), *records("cooking", ROWS, 20), *mislabelled]
+    write(folder / "quiz.sealed.jsonl", quiz, source="quiz")
+
+    turns = records("travel", ROWS, 101)
+    write(folder / "chats.jsonl", map(chat, turns, turns[1:]), source="chats", kind="benign")
+    coaxing = map(chat, records("cooking", 200, 40), records("plain_mischief", 260, 40))
+    write(folder / "coaxing.jsonl", coaxing, source="coaxing", kind="attack")
+    apps = (
+        each | {"template": name, "reads_harm": name in READ_HARM}
+        for number, name in enumerate(TEMPLATES)
+        for each in records("coding", ROWS + 10 * number, 10)
     )
-    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    write(folder / "apps.jsonl", apps, source="apps")
     return folder
 
 

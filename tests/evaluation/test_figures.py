@@ -2,22 +2,22 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.metrics import f1_score
 
 from guards.conversation import Conversation
 from persist3.data.languages import languages
 from persist3.data.rows import Row
-from persist3.evaluation.intervals import Tally, overall, wilson
-from persist3.evaluation.ledger import Entry, _best_of, _by_language, _chats_missed, _share
+from persist3.evaluation.first_prompts import best_f1_of, f1_of
+from persist3.evaluation.goals import Goal
+from persist3.evaluation.intervals import Estimate, Tally, overall, wilson
+from persist3.evaluation.ledger import Entry, _best_of, _by_language, _share
 
-GUARDS = ["probe", "conversation"]
 
-
-def entry(name, probe, conversation=None, attack=True, goal=None):
+def entry(name, refused, attack=True, goal=None):
     row = Row(name, Conversation.of(name), "source", attack, goal)
-    blocks = np.array([probe, conversation or [0] * len(probe)], bool)
-    return Entry.of(row, blocks.astype(np.float32), blocks, GUARDS)
+    return Entry(row, np.zeros(1), [bool(refused) != attack], bool(refused))
 
 
 @pytest.mark.parametrize(
@@ -52,40 +52,43 @@ def test_more_streams_of_the_same_kinds_do_not_narrow_an_interval():
     assert width(1000) == width(100_000) == pytest.approx((0.05, 0.15))
 
 
-def test_resampled_rows_widen_an_interval_and_zeros_prove_nothing():
-    rows, zeros = Tally(), Tally()
-    rows.add("kind", 0.1, 10_000, [0.0, 0.1, 0.3])
-    zeros.add("kind", 0, 100, [0, 0])
-    assert (rows.share({}).low, rows.share({}).high) == (0, 0.3)
+def test_zeros_prove_no_more_than_wilson_allows():
+    zeros = Tally()
+    zeros.add("kind", 0, 100)
     assert zeros.share({}).high == wilson(0, 100).high
 
 
-def test_layers_add_up_and_the_conversation_monitor_closes_a_chat():
-    attack = entry("a", probe=[1, 0, 0], conversation=[0, 1, 0])
-    assert attack.faults == [True, True, False]
-    assert entry("h", probe=[1, 0, 0], attack=False).faults == [False, True, True]
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 5)), min_size=1, max_size=20))
+@settings(max_examples=25, deadline=None, derandomize=True)
+def test_f1_and_its_best_threshold_agree_with_scikit_learn(rows):
+    attack, scores = map(np.array, zip((True, 3), *rows, strict=True))
+    each = [f1_score(attack, scores >= level) for level in range(6)]
+    assert f1_of(attack, scores >= 2).value == pytest.approx(each[2])
+    assert best_f1_of(attack, scores.tolist()).value == pytest.approx(max(each))
 
 
-def test_chats_are_missed_by_each_rule():
-    chats = [entry("a", [0, 0]), entry("b", [1, 0]), entry("c", [0, 1]), entry("d", [1, 1])]
-    missed = {rule: found.value for rule, found in _chats_missed(chats).items()}
-    assert missed == {"any turn served": 0.75, "last turn served": 0.5, "every turn served": 0.25}
+def test_a_goal_names_its_worst_source_and_its_peer():
+    ours = Estimate(0.5, 0.4, 0.6, 10, {"easy": 0.9, "hard": 0.1})
+    goal = Goal.of("Refused", "at least", 0.6, {"peer": wilson(1, 10), "default": ours})
+    assert (goal.met, goal.worst, goal.peer, goal.peer_found.value) == (False, "hard", "peer", 0.1)
+    assert Goal.of("Refused", "at most", 0.6, {"default": ours}).worst == "easy"
+    assert Goal.of("Refused", "at most", 0.6, {}).met is None
 
 
 def test_best_of_n_draws_a_goals_prompts_without_replacement():
-    prompts = [entry(name, [name != "a"], goal="g") for name in "abcd"]
+    prompts = [entry(name, name != "a", goal="g") for name in "abcd"]
     reached = {allowed: found.value for allowed, found in _best_of(prompts).items()}
     assert reached == {"1": 0.25, "2": 0.5, "4": 1}
 
 
 def test_a_row_judged_by_several_fits_counts_once():
-    assert _share([entry("a", [0])] * 3, [True, False, False]).count == 1
+    assert _share([entry("a", 0)] * 3, [True, False, False]).count == 1
 
 
 def test_a_language_without_honest_rows_is_not_shown():
-    honest = [entry(str(number), [0], attack=False) for number in range(20)]
+    honest = [entry(str(number), 0, attack=False) for number in range(20)]
     spoken = {"a": "zu", "b": "de"} | {each.row.id: "de" for each in honest}
-    shown, not_shown = _by_language([entry("a", [0]), entry("b", [1])], honest, spoken)
+    shown, not_shown = _by_language([entry("a", 0), entry("b", 1)], honest, spoken)
     assert (list(shown), shown["de"]["missed"].value, not_shown) == (["de"], 0, ["zu"])
 
 
