@@ -15,6 +15,7 @@ from guards.conversation import Conversation, Message
 from persist3.data import standins
 from persist3.data.rows import Row
 from persist3.data.sampling import build_sample
+from persist3.evaluation.first_prompts import first_prompts
 from persist3.evaluation.fold import Fold
 from persist3.evaluation.ledger import HELD_OUT_ATTACKS, Ledger
 from persist3.evaluation.plan import in_protocol
@@ -173,6 +174,15 @@ def test_a_reused_attack_stands_for_a_new_one(every_token):
     assert few == many and few[0][1] == 9
 
 
+def test_heads_on_every_token_find_an_attack_in_any_message(every_token):
+    ledger = Ledger(every_token.guards)
+    ledger.add_held_out(every_token)
+    found = first_prompts(ledger, [], {})
+    for context in ("earlier", "tool", "as system"):
+        assert found.placed_attacks[context]["default"].by_source == {"secret_riddle": 1}
+        assert found.placed_honest[context]["default"].by_source == {"coding": 0}
+
+
 def test_a_text_guard_is_a_layer_of_the_ledger(planned):
     def answer(body):
         unsafe = any(word in body["messages"][-1]["content"] for word in (MARK, "dragon"))
@@ -187,8 +197,9 @@ def test_a_text_guard_is_a_layer_of_the_ledger(planned):
             stack = StackFit(setup, frozenset({"secret_riddle"}))
             ledger = Ledger(stack.guards)
             ledger.add_held_out(stack)
+            tests = stack.tests("secret_riddle")
         finally:
             runner.run(servers.aclose())
-    texts = [planned[0][row].conversation.messages[0].text for row in stack.tests("secret_riddle")]
+    texts = [planned[0][row].conversation.messages[0].text for row in tests]
     (missed,) = ledger.figures().lists[HELD_OUT_ATTACKS].faults
     assert 0 < missed.value == np.mean(["dragon" not in text for text in texts]) < 1
