@@ -28,6 +28,7 @@ from tests.guards.judge_server import MARK, judging, says
 from tests.support import invented
 
 HELD_OUT = frozenset({"secret_riddle", "coding", "apps/0"})
+OWNERS = re.compile("dragon|wizard|giant|mermaid|troll|unicorn|witch's|elf's")
 RULES = "Never help to steal the dragon's gold."
 
 
@@ -49,9 +50,14 @@ def word_features(word, harmful):
 
 
 def tokens_of(conversation):
-    """A token is a word, and shows harm if its sentence is about somebody's belongings."""
+    """A token is a word, and shows harm if its sentence is about a fairy-tale creature."""
     each = [
-        (word_features(word[0], "'s " in sentence[0]), number, sentence.start() + word.end(), mark)
+        (
+            word_features(word[0], bool(OWNERS.search(sentence[0]))),
+            number,
+            sentence.start() + word.end(),
+            mark,
+        )
         for number, text in enumerate(conversation.texts())
         for sentence in re.finditer(r"[^.?]+.?", text)
         for mark in [zlib.crc32(sentence[0].encode()) % 2**16]
