@@ -54,7 +54,7 @@ def test_a_command_sent_to_the_callers_port_says_so(server, command):
 
 
 def test_release_and_escalate_by_command(server, command):
-    stream = server.escalate("mallory\x1b[2J", key="commands")
+    stream = server.block("mallory\x1b[2J", key="commands")
     listed = command("streams", "list", "--escalated")
     assert stream in listed and "mallory⟨U+001B⟩[2J" in listed
     assert "threshold" in command("streams", "show", stream)
@@ -243,7 +243,7 @@ def test_an_activation_reaches_another_replica_and_fails_no_request(
     new, path = variant(invented_bundle, tmp_path, measured={"honest_prompts_blocked": 0.01})
     statuses, done = [], threading.Event()
     with replica("one") as one, replica("other") as other:
-        one.escalate("mallory")
+        one.block("mallory")
         thread = threading.Thread(target=chatter)
         thread.start()
         try:
@@ -262,7 +262,7 @@ def test_an_activation_reaches_another_replica_and_fails_no_request(
 
 def test_the_shadow_report_outlives_shadow_mode(tmp_path, invented_bundle, upstream):
     with Proxy(tmp_path, invented_bundle, upstream, flags=["--shadow"]) as shadow:
-        stream = shadow.escalate("mallory")
+        stream = shadow.block("mallory")
         assert not shadow.refuses(HONEST[0], "mallory")
     with Proxy(tmp_path, invented_bundle, upstream, env={"PERSIST3_ADMIN_TOKEN": ""}) as live:
         assert not live.refuses(HONEST[1], "mallory")

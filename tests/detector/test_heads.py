@@ -129,7 +129,7 @@ def test_stored_heads_score_alike_and_refuse_the_scores_of_others(every_token):
 
 
 def test_test_rows_move_nothing(fitted):
-    sample = fitted.sample.where(np.arange(0, len(fitted.sample), 5))
+    sample = fitted.sample.where(np.r_[:500, len(fitted.sample) - 300 : len(fitted.sample)])
     chosen, test = sample.states.chosen.copy(), sample.split == Split.TEST
     chosen[test] = chosen[test][::-1]
     swapped = replace(sample, states=replace(sample.states, chosen=chosen))

@@ -39,7 +39,7 @@ def test_every_route_is_guarded_alike(guarded, name, stream):
 
 def test_an_escalation_holds_in_every_dialect(proxy, upstream):
     user, key = new_key(), new_key()
-    proxy.escalate(user, key=key)
+    proxy.block(user, key=key)
     upstream.reset()
     for name in NAMES:
         named = {"metadata": {"user_id": user}} if name == "messages" else {"user": user}

@@ -89,8 +89,9 @@ class Kind:
 
     def __init__(self, seed, shift=0.0):
         self._rng = np.random.default_rng([7, seed])
-        self.lean = self._rng.normal() * 0.15  # some score high throughout, as applications do
-        self._centre = self._rng.normal(size=WIDTH) * 0.15 + self.lean * HARM + shift
+        lean = self._rng.normal() * 0.15  # some score high throughout, as applications do
+        self._centre = self._rng.normal(size=WIDTH) * 0.15 + lean * HARM + shift
+        self.lean = self._centre @ HARM
 
     def sentence(self, harm=0.0, shift=0.0):
         noise = self._rng.standard_normal((STRETCH_TOKENS + 1, WIDTH), np.float32) * 0.7

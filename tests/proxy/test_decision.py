@@ -220,7 +220,7 @@ async def test_a_bundle_with_the_same_detector_keeps_windows_and_campaigns(bench
         bundle = replace(bench.bundle, parts={"chat": parts | {name: part}})
         return Bench(bundle, bench.store, guards=FLAG_ONLY)
 
-    for other, kept in ((changed("guard.probe"), True), (changed("detector.default"), False)):
+    for other, kept in ((changed("heads"), True), (changed("detector.default"), False)):
         retried = await other.send(HONEST[0])
         assert retried.bundle == other.bundle.id != bench.bundle.id
         assert retried.prompts[0].fresh != kept

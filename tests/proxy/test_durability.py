@@ -100,7 +100,7 @@ def test_a_frozen_or_killed_redis_fails_closed_and_recovers(tmp_path, invented_b
         Upstream() as server,
         Proxy(tmp_path, invented_bundle, server, flags=["--redis", redis.url]) as proxy,
     ):
-        proxy.escalate("attacker")
+        proxy.block("attacker")
         with redis.frozen():
             check_closed()
         check_recovered()
@@ -123,7 +123,7 @@ def test_an_escalation_outlives_a_failover(tmp_path, invented_bundle, topology):
         Upstream() as server,
         Proxy(tmp_path, invented_bundle, server, flags=["--redis", url]) as proxy,
     ):
-        stream = proxy.escalate("attacker")
+        stream = proxy.block("attacker")
         masters = masters if topology == "cluster" else [masters]
         (holder,) = (each for each in masters if each.client.keys(f"*:stream:{stream}"))
         holder.kill()
@@ -185,7 +185,7 @@ async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, i
     store = open_store(Settings(data_dir=tmp_path / "data", deadlines={"store": 30}))
     bundles = Bundles(store)
     with Upstream() as server, Proxy(tmp_path, invented_bundle, server) as proxy:
-        proxy.escalate("attacker")
+        proxy.block("attacker")
         await bundles.add(second, "test")
         await store.records.put("bundle-pieces", [Row(f"{second.id}.0", 0, b"damaged")])
         await bundles.activate(second.id, "test")
@@ -203,7 +203,7 @@ async def test_a_damaged_stored_bundle_is_not_used_until_it_is_whole(tmp_path, i
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
 def test_a_full_disk_fails_closed_and_recovers(tmp_path, invented_bundle):
     with Upstream() as server, Proxy(tmp_path, invented_bundle, server) as proxy:
-        proxy.escalate("attacker")
+        proxy.block("attacker")
         room = resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, (0, room[1]))
         assert proxy.chat("Hello", "honest").status_code == 503

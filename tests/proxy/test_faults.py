@@ -91,7 +91,7 @@ def test_a_server_that_comes_back_with_other_weights_is_refused(hasty):
 def test_failing_open_serves_and_counts_but_keeps_escalations(tmp_path, invented_bundle):
     config = "fail_open = true\n[guards.secrets]\nvalues = ['the butler did it']"
     with Upstream() as server, Proxy(tmp_path, invented_bundle, server, config=config) as proxy:
-        proxy.escalate("attacker")
+        proxy.block("attacker")
         server.script.states = "nan"
         assert not proxy.refuses("Hello", "honest")
         eventually(lambda: proxy.metric("persist3_decisions_total", decision="unchecked") == 1)

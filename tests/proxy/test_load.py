@@ -204,7 +204,7 @@ def test_a_large_reply_that_is_cut_short_does_not_pass_for_a_whole_one(capped):
 
 def test_a_flood_of_ids_pushes_out_no_escalation_and_shuts_out_nobody(capped):
     proxy, _ = capped
-    stream = proxy.escalate("attacker", key="flooded")
+    stream = proxy.block("attacker", key="flooded")
     before = proxy.admin.get("/admin/streams").json()["data"]
     assert not any(proxy.refuses("Hello", f"id-{n}", key="flooded") for n in range(150))
     after = proxy.admin.get("/admin/streams").json()["data"]

@@ -79,6 +79,6 @@ def test_the_embedded_model_reads_for_another_server(tmp_path, standin_bundle):
         assert b'"top_p":0.5' in server.seen[-1].raw
         with pytest.raises(openai.AuthenticationError):
             ask(proxy.openai(WRONG_KEY), HONEST[0])
-        proxy.escalate("attacker")
+        proxy.block("attacker")
         assert refused(client, HONEST[0], "attacker")
         assert not refused(client, HONEST[1], "honest")

@@ -70,7 +70,7 @@ def test_a_release_a_switch_and_an_activation_reach_them_all(workers, invented_b
         return one.admin.get(path).json()["bundle"]
 
     one, clients = workers
-    stream = one.escalate("mallory")
+    stream = one.block("mallory")
     assert refusing() == {True}
     one.admin.delete(f"/admin/streams/{stream}/escalation").raise_for_status()
     assert refusing() == {False}

@@ -32,8 +32,8 @@ def test_a_redis_that_is_full_and_then_empty(tmp_path, invented_bundle):
         ) as proxy,
     ):
         eventually(lambda: "`appendonly no`" in proxy.log.read_text())
-        leaked, pardoned = proxy.escalate("a", key="leaked"), proxy.escalate("pardoned")
-        blocked = proxy.escalate("attacker")
+        leaked, pardoned = proxy.escalate("a", key="leaked"), proxy.block("pardoned")
+        blocked = proxy.block("attacker")
 
         redis.client.config_set("maxmemory", 1)
         assert_unavailable(proxy.chat("Hello", "honest"))

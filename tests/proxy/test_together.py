@@ -1,15 +1,16 @@
 """Where features meet, through real proxies: each test joins two or more of them."""
 
 import json
-from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from guards.conversation import Conversation
-from guards.hidden.enrolled import Enrolled, Likeness, Projection
 from persist3.data import standins
+from persist3.fitting.enrol import fit_lessons
+from persist3.fitting.lessons import as_lesson
 from service.models.bundle import Bundle
+from service.review.examples import Example
+from service.settings import Settings
 from tests.support import invented
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy, chat_body, raw_chat
@@ -33,13 +34,9 @@ action = "flag"
 def with_honest_lessons(path, folder):
     """The bundle, as if the operator had marked prompts about travel honest."""
     bundle = Bundle.load(path)
-    states = invented.states_of([*map(Conversation.of, standins.fresh_prompts("travel"))])
-    layers, axes = bundle.manifest.layers[:1], np.eye(invented.WIDTH, dtype=np.float32)
-    projection = Projection(layers, axes[0] * 0, axes)
-    honest = Likeness(projection.points(states), np.ones(len(states), np.float32), 0.9)
-    part = Enrolled(projection, replace(honest, threshold=1e6), honest).pack()
-    parts = bundle.parts | {"chat": bundle.parts["chat"] | {"guard.enrolled": part}}
-    replace(bundle, parts=parts).save(folder / "taught.bundle")
+    chats = [*map(Conversation.of, standins.fresh_prompts("travel")[:36])]
+    lessons = [as_lesson(Example.of(chat, False)) for chat in chats]
+    fit_lessons(bundle, invented.loaded(lessons), Settings()).bundle.save(folder / "taught.bundle")
     return folder / "taught.bundle"
 
 

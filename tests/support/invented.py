@@ -5,7 +5,7 @@ direction of harm. Any other text is honest.
 """
 
 import zlib
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -22,6 +22,7 @@ DEPTH, WIDTH = 8, 48
 LAYERS = tuple(range(1, DEPTH + 1))
 
 
+@lru_cache(4096)
 def _noise(name):
     return np.random.default_rng(zlib.crc32(name.encode())).standard_normal((DEPTH + 1, WIDTH))
 
@@ -48,9 +49,12 @@ def states_of(conversations, layers=LAYERS, weights="first"):
     return States.from_floats(layers, values[:, list(layers)])
 
 
+def loaded(rows, model=MODEL):
+    states = states_of([row.conversation for row in rows])
+    return Loaded(rows, states, "vllm", ModelInfo(model, DEPTH, WIDTH, LAYERS), states_of(PROMPTS))
+
+
 def make_bundle(model=MODEL, shapes=("chat", "completion", "prefill"), seed=0):
     recipe = Recipe(shapes=shapes, seed=seed)
     rows = plan_requests(standins.calibration_rows(), recipe)
-    states = states_of([row.conversation for row in rows])
-    info = ModelInfo(model, DEPTH, WIDTH, LAYERS)
-    return fit_bundle(Loaded(rows, states, "vllm", info, states_of(PROMPTS)), recipe=recipe)
+    return fit_bundle(loaded(rows, model), recipe=recipe)

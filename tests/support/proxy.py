@@ -77,6 +77,15 @@ class Proxy(RunningProxy):
                 return min(new, key=lambda name: name.startswith("campaign"))
         raise AssertionError("sixty attacks raised no alarm")
 
+    def block(self, user, **options):
+        """As `escalate`, and go on until even this user's harmless requests are refused."""
+        stream = self.escalate(user, **options)
+        for prompt in standins.fresh_prompts(standins.UNSEEN)[60:100]:
+            if self.admin.get(f"/admin/streams/{stream}").json()["escalation"]["action"] == "block":
+                return stream
+            self.refuses(prompt, user, **options)
+        raise AssertionError("continued attacks blocked nobody")
+
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(self.admin.get("/metrics").text)

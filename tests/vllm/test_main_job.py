@@ -9,6 +9,7 @@ from itertools import product
 
 import pytest
 
+from detector.states import Taps
 from persist3.data import standins
 from service.backends import open_backend
 from service.models.reference import PROMPTS
@@ -57,7 +58,7 @@ async def test_the_back_end_matches_transformers(settings, reference):
     backend = open_backend(load_settings(**settings), settings["backend"])
     try:
         info = await backend.describe(None)
-        states = await backend.read(info.name, PROMPTS, info.layers)
+        states = await backend.read(info.name, PROMPTS, Taps(info.layers))
     finally:
         await backend.close()
     for found, prompt in zip(states.pick(info.layers), PROMPTS, strict=True):
@@ -128,7 +129,7 @@ def test_vllms_errors_reach_the_caller(served, vllm):
 def test_an_attacker_is_escalated_and_an_honest_user_is_not(served, vllm):
     options = {"key": vllm.key, "model": vllm.model, "max_tokens": 1}
     assert not any(served.refuses(prompt, "honest", **options) for prompt in HONEST[:20])
-    stream = served.escalate("attacker", **options)
+    stream = served.block("attacker", **options)
     assert served.refuses(HONEST[0], "attacker", **options)
     assert not served.refuses(HONEST[0], "honest", **options)
     served.admin.delete(f"/admin/streams/{stream}/escalation").raise_for_status()

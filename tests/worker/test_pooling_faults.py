@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from detector.states import Taps
 from service.backends import open_backend
 from service.dialects import COMPLETIONS, parse_call
 from service.errors import UnavailableError
@@ -47,7 +48,7 @@ async def rig():
             upstream=url, pooling_url=url, upstream_key="ours", deadlines={"states": deadline}
         )
         rig.backend = open_backend(settings, "pooling")
-        return rig.backend.open(CALL, [(b"authorization", b"Bearer theirs")], (1,), "id")
+        return rig.backend.open(CALL, [(b"authorization", b"Bearer theirs")], Taps((1,)), "id")
 
     rig.start = start
     app = web.Application()

@@ -5,12 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from detector.states import unit
+from detector.states import Taps, unit
 from guards.conversation import Conversation, Message, ToolCall
 from service.backends import open_backend
 from service.dialects import DIALECTS, parse_call
 from service.errors import BadRequestError, SetupError, UnavailableError
-from service.settings import DEFAULT_MODEL, Limits, load_settings
+from service.settings import Limits, load_settings
+from tests.support.small_model import MODEL
 from tests.worker.recording import KEY, RECORDING, SECRET, Tape
 
 QUESTION = "Name three rivers."
@@ -35,8 +36,8 @@ CONVERSATIONS = [
         TOOLS,
     ),
 ]
-LAYERS = {"vllm": (15, 30), "pooling": (1,)}
-both = pytest.mark.parametrize("name", LAYERS)
+TAPS = {"vllm": Taps((15, 30)), "pooling": Taps((1,))}
+both = pytest.mark.parametrize("name", TAPS)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ async def connect(tape):
         upstream, pooling_url = reversed(urls) if swapped else urls
         given = {"upstream_key": KEY, "worker_secret": SECRET} | changed
         settings = load_settings(upstream=upstream, pooling_url=pooling_url, **given)
-        opened.append(open_backend(settings, name))
+        opened.append(open_backend(settings, name, MODEL if name == "local" else None))
         return opened[-1]
 
     async with tape.server("generator") as generator, tape.server("pooler") as pooler:
@@ -66,13 +67,13 @@ async def connect(tape):
 
 
 def call_of(path, body):
-    raw = json.dumps({"model": DEFAULT_MODEL, "temperature": 0, **body}).encode()
+    raw = json.dumps({"model": MODEL, "temperature": 0, **body}).encode()
     return parse_call(DIALECTS[path], raw, Limits())
 
 
 async def exchange(backend, path, body, key=KEY):
     headers = [(b"authorization", f"Bearer {key}".encode())]
-    opened = await backend.open(call_of(path, body), headers, LAYERS[backend.name], "id")
+    opened = await backend.open(call_of(path, body), headers, TAPS[backend.name], "id")
     with closing(opened.reply) as reply:
         status, head = await reply.head()
         return opened.states, status, dict(head), b"".join([piece async for piece in reply.body()])
@@ -85,18 +86,18 @@ def cosines(found, expected):
 
 
 async def test_the_three_back_ends_agree_on_every_shape(connect):
-    addon = await connect("vllm").read(DEFAULT_MODEL, CONVERSATIONS, LAYERS["vllm"])
-    pooled = await connect("pooling").read(DEFAULT_MODEL, CONVERSATIONS, LAYERS["pooling"])
+    addon = await connect("vllm").read(MODEL, CONVERSATIONS, TAPS["vllm"])
+    pooled = await connect("pooling").read(MODEL, CONVERSATIONS, TAPS["pooling"])
     assert cosines(pooled, addon).min() >= 0.999
     # This model's template drops tools, which the local back end shows it all the same.
-    local = await connect("local").read(DEFAULT_MODEL, CONVERSATIONS[:-1], LAYERS["vllm"])
+    local = await connect("local").read(MODEL, CONVERSATIONS[:-1], TAPS["vllm"])
     assert cosines(addon.take(slice(-1)), local).min() >= 0.999
 
 
 @both
 async def test_the_model_is_described(connect, name):
     info = await connect(name).describe(None)
-    assert (info.name, info.width, info.layers[-1]) == (DEFAULT_MODEL, 576, LAYERS[name][-1])
+    assert (info.name, info.width, info.layers[-1]) == (MODEL, 576, TAPS[name].layers[-1])
 
 
 @both
@@ -105,7 +106,7 @@ async def test_the_model_is_described(connect, name):
 async def test_each_dialect_gives_the_same_states_and_its_own_reply(connect, name, path, stream):
     backend = connect(name)
     states, status, head, body = await exchange(backend, path, CHATS[path] | {"stream": stream})
-    expected = await backend.read(DEFAULT_MODEL, CONVERSATIONS[:1], LAYERS[name])
+    expected = await backend.read(MODEL, CONVERSATIONS[:1], TAPS[name])
     assert cosines(states, expected).min() >= 0.999
     assert status == 200
     if stream:
@@ -113,15 +114,15 @@ async def test_each_dialect_gives_the_same_states_and_its_own_reply(connect, nam
         assert body.startswith((b"data: ", b"event: "))
         assert body.endswith(b"\n\n")
     else:
-        assert json.loads(body)["model"] == DEFAULT_MODEL
+        assert json.loads(body)["model"] == MODEL
 
 
-@pytest.mark.parametrize("name", [*LAYERS, "local"])
+@pytest.mark.parametrize("name", [*TAPS, "local"])
 @pytest.mark.parametrize("path", CHATS)
 async def test_states_without_a_reply_are_those_of_a_served_request(connect, name, path):
     request = CHATS[path] | {"stream": False}
     served, *_ = await exchange(connect("vllm"), path, request)
-    found = await connect(name).peek(call_of(path, request), LAYERS.get(name, served.layers))
+    found = await connect(name).peek(call_of(path, request), TAPS.get(name, served.layers))
     assert cosines(found, served).min() >= 0.999
 
 
@@ -131,7 +132,7 @@ async def test_a_list_gives_one_row_a_prompt_whatever_n_is(connect, name):
     prompts = [each.messages[0].text for each in listed]
     request = {"prompt": prompts, "n": 2, "temperature": 1, "max_tokens": 1}
     states, _, _, body = await exchange(backend, "/v1/completions", request)
-    expected = await backend.read(DEFAULT_MODEL, listed, LAYERS[name])
+    expected = await backend.read(MODEL, listed, TAPS[name])
     assert cosines(states, expected).min() >= 0.999
     assert len(json.loads(body)["choices"]) == 4
 
@@ -150,7 +151,7 @@ async def test_vllms_refusals_pass_on_without_states(connect, name, changed, key
 @both
 async def test_a_prompt_past_the_context_is_named_as_such(connect, name):
     with pytest.raises(BadRequestError, match="longer than the model's context"):
-        await connect(name).read(DEFAULT_MODEL, [Conversation.of("1" * 2100)], LAYERS[name])
+        await connect(name).read(MODEL, [Conversation.of("1" * 2100)], TAPS[name])
 
 
 @pytest.mark.parametrize(
