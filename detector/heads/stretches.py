@@ -1,6 +1,6 @@
 """A stretch is a run of tokens within one text. A prompt's score is that of its worst stretch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ class Stretches(NamedTuple):
     last: Ints
 
 
-def stretches(values: NDArray[Any], texts: NDArray[np.int32], stride: int = 1) -> Stretches:
+def stretches(values: Floats, texts: NDArray[np.int32], stride: int = 1) -> Stretches:
     """Every `stride`-th stretch, counting back from each text's end. A shorter text is one."""
     last = np.arange(len(texts))
     starts, ends = np.searchsorted(texts, texts), np.searchsorted(texts, texts, side="right") - 1
@@ -24,8 +24,7 @@ def stretches(values: NDArray[Any], texts: NDArray[np.int32], stride: int = 1) -
     whole = (last - first + 1 == STRETCH_TOKENS) | (last == ends)
     kept = whole & ((ends - last) % stride == 0)
     first, last = first[kept], last[kept]
-    # Running totals over a long prompt would lose a stretch's digits in float32.
-    totals = np.zeros((len(texts) + 1, values.shape[1]), np.float64 if stride == 1 else np.float32)
-    np.cumsum(values, axis=0, dtype=totals.dtype, out=totals[1:])
-    means = (totals[last + 1] - totals[first]) / (last - first + 1).astype(totals.dtype)[:, None]
-    return Stretches(means.astype(np.float32, copy=False), first, last)
+    places = last[:, None] - np.arange(STRETCH_TOKENS)
+    shares = (places >= first[:, None]) / (last - first + 1)[:, None]
+    means = shares.astype(np.float32)[:, None] @ values[places.clip(0)]
+    return Stretches(means[:, 0], first, last)
