@@ -1,4 +1,4 @@
-"""The enrolment figures of docs/operations.md.
+"""How much enrolment learns from a few prompts of each held-out source.
 
     python -m benchmarks.enrolment CORPUS [--max-rows N]
 

@@ -65,24 +65,24 @@ async def key(request: Request, ops: Ops, credential: str, page: Page = 1) -> Re
 
 
 @router.get("/find")
-async def find(request: Request, ops: Ops, q: str = "", page: Page = 1) -> Response:
+async def find(
+    request: Request, ops: Ops, q: str = "", user: bool = False, page: Page = 1
+) -> Response:
+    """With `user`, the query is an end user's id even if it looks like one of our own."""
     words = q.strip()
     if not words:
         return RedirectResponse("/streams", 303)
-    # An end user's id may look like anything, one of our own ids included, so it comes first.
-    user, exact = q, await search.of_user(ops, q, 0, search.RECENT)
-    if not exact.total and words != q:
-        user, exact = words, await search.of_user(ops, words, 0, search.RECENT)
-    named = await _page_named(ops, words)
-    if named and not exact.total:
+    if not user and (named := await _page_named(ops, words)):
         return RedirectResponse(named, 303)
+    exact = await search.of_user(ops, q, 0, search.RECENT)
+    if not exact.total and words != q:  # a paste often brings a space along
+        q, exact = words, await search.of_user(ops, words, 0, search.RECENT)
     return render(
         request,
         "found",
-        query=user,
+        query=q,
         exact=exact,
-        named=named,
-        similar=await search.resembling(ops, user, (page - 1) * ROWS, ROWS),
+        similar=await search.resembling(ops, q, (page - 1) * ROWS, ROWS),
         keys=await search.keys(ops, 0, ROWS, words),
         recent=search.RECENT,
         page=page,
@@ -157,7 +157,7 @@ async def audit(request: Request, ops: Ops, page: Page = 1) -> Response:
 
 
 async def _page_named(ops: Ops, words: str) -> str | None:
-    """The page of the request, prompt, stream or key that has this id."""
+    """The page of the request, prompt, stream or key that has this id, or of this very key."""
     # A refusal's own id has a dialect's prefix before the same digits.
     digits = re.search(r"[0-9a-f]{24}$", words)
     if digits and await ops.traffic.requests.get(f"req_{digits[0]}"):
@@ -168,4 +168,5 @@ async def _page_named(ops: Ops, words: str) -> str | None:
         return f"/review/{words}"
     if await ops.directory.describe([words]) or await ops.keys.knows(words):
         return f"/streams/{words}"
-    return None
+    credential = await ops.directory.key_id(words)
+    return f"/keys/{credential}" if await ops.keys.knows(credential) else None

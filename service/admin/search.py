@@ -1,5 +1,7 @@
 """Finds callers by their own id, by their key, or by a part of either."""
 
+import asyncio
+import heapq
 from collections.abc import Sequence
 
 from service.admin import schemas
@@ -49,16 +51,21 @@ async def keys(
     ops: ServerOperations, offset: int, limit: int, words: str = ""
 ) -> Listing[schemas.Key]:
     """Keys whose name holds the words. Those switched off come first, then the named and busy."""
-    counts, names = await ops.keys.streams(), await ops.keys.all_names()
-    orders = await ops.runtime.controls.poll()
+    names, orders = await ops.keys.all_names(), await ops.runtime.controls.poll()
     off = {switch.name: switch for switch in orders.switches if switch.scope == "credential"}
-    ids = [key for key in counts.keys() | off if words.lower() in names.get(key, "").lower()]
-    ids.sort(key=lambda key: (key not in off, not names.get(key), -counts.get(key, 0), key))
+    matching = [key for key, name in names.items() if words.lower() in name.lower()]
+    counts = await ops.keys.streams() if matching or not words else {}
+    ids = matching if words else [*counts, *(key for key in off if key not in counts)]
+
+    def place(key: str) -> tuple[bool, bool, int, str]:
+        return key not in off, not names.get(key), -counts.get(key, 0), key
+
+    first = await asyncio.to_thread(heapq.nsmallest, offset + limit, ids, key=place)
     rows = [
         schemas.Key(
             id=key, name=names.get(key, ""), streams=counts.get(key, 0), switch=off.get(key)
         )
-        for key in ids[offset : offset + limit]
+        for key in first[offset:]
     ]
     return listing(rows, offset, limit, len(ids))
 

@@ -26,8 +26,8 @@ class Directory:
         self._examples = Examples(store)
         self._traffic = Traffic(store)
 
-    async def identity(self) -> Identity:
-        return Identity(await self._store.secret(), self._settings)
+    async def key_id(self, key: str) -> str:
+        return (await self._identity()).stream(key.encode(), None).id
 
     async def describe(self, stream_ids: Iterable[str]) -> dict[str, Stream]:
         """Whose streams these are. An id of which nothing is known is left out."""
@@ -46,7 +46,7 @@ class Directory:
         A stream's id is a hash of its key and its user, so each key takes one look-up, however
         many streams there are. That also finds a stream whose user's id has been erased.
         """
-        identity, credentials = await self.identity(), list(await self._keys.streams())
+        identity, credentials = await self._identity(), list(await self._keys.streams())
         enrolled = {key.partition(".")[0] for key in await self._examples.ranks()}
         found: dict[str, Stream] = {}
         for start in range(0, len(credentials), BATCH):
@@ -60,6 +60,9 @@ class Directory:
         for records in (self._items, self._traffic.alarms, self._traffic.refused):
             found |= {r.stream.id: r.stream async for r in records.walk() if r.stream.user == user}
         return list(found.values())
+
+    async def _identity(self) -> Identity:
+        return Identity(await self._store.secret(), self._settings)
 
     async def _on_record(self, stream_id: str) -> Stream | None:
         for records in (self._items, self._traffic.alarms):

@@ -121,7 +121,7 @@ class Operations:
 
     async def identify_key(self, key: str, actor: str) -> str:
         """The id of an API key, which is then known even if no request has used it."""
-        credential = (await self.directory.identity()).stream(key.encode(), None).id
+        credential = await self.directory.key_id(key)
         await self.audit.write(actor, "identify key", credential)
         await self.keys.remember(credential)
         return credential

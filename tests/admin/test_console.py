@@ -160,7 +160,10 @@ def test_a_leaked_key_is_found_named_and_switched_off(page, site):
         expect(page.locator(".facts")).to_contain_text(words)
     links = [link.get_attribute("href") for link in page.locator("main a").all()]
     assert {page.request.get(link).status for link in links} == {200}
-    page.goto(key_page)
+    find(page, "support")
+    expect(page.get_by_role("row", name="Support bot")).to_contain_text("switched off")
+    find(page, "sk-leaked")
+    assert page.url == key_page
     press(page, "Switch on")
     assert not site.refuses(HONEST[3], "Kim", key="sk-leaked")
     page.goto("/audit")
