@@ -8,7 +8,7 @@ from guards.conversation import Conversation, Stretch
 from service.review.collection import Collection, Stored
 from service.review.fairness import from_largest, past_caps, stream_of
 from service.store import Store
-from service.store.base import Stream
+from service.store.base import Escalation, Stream
 from service.store.engine import BATCH
 
 Severity = Literal["unfamiliar", "evidence", "flagged", "blocked", "alarm"]  # least first
@@ -90,10 +90,12 @@ class Items:
     async def of_stream(self, stream_id: str, limit: int = 100) -> list[Item]:
         return await self.all.many(await self.all.under(stream_id, limit))
 
-    async def promote(self, stream_id: str) -> None:
+    async def promote(self, stream_id: str, escalation: Escalation) -> None:
         """The prompts that led up to an alarm are as urgent as the one that raised it."""
         waiting = await self.queue.many(await self.queue.under(stream_id, PER_PERSON))
-        promoted = [item for item in waiting if item.severity in ("evidence", "blocked")]
+        # Only refusals count towards `repeated`, and no later prompt led up to anything.
+        counted = ("blocked",) if escalation.alarm.reason == "repeated" else ("evidence", "blocked")
+        promoted = [it for it in waiting if it.severity in counted and it.at <= escalation.at]
         for item in promoted:
             item.severity = "alarm"
         await self.all.put(*promoted)

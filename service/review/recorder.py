@@ -240,7 +240,7 @@ class Recorder:
         for raised in batch:
             await self._traffic.alarms.put(raised)
             with _skipping_damage():
-                await self._items.promote(raised.stream.id)
+                await self._items.promote(raised.stream.id, raised.escalation)
             await self._sample.forget(raised.stream.id)
             if self._webhook:
                 await self._webhook.post(raised)

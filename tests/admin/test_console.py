@@ -114,6 +114,7 @@ def test_a_strict_person_is_served_in_part_and_can_be_blocked(page, site):
     expect(page.locator(".facts")).to_contain_text("the escalation (block)")
 
 
+@on("redis")
 def test_the_scored_stretch_is_highlighted_with_its_head(page, site):
     ada, eve = (Stream(f"{n:024x}", "5c09ed", True, "Ada") for n in (1, 2))
     refusal = scored(ASKS[0], stream=ada, decision="refused", cause="guard")
@@ -216,6 +217,7 @@ def test_a_stale_page_changes_no_escalation(page, operator, site):
     assert site.refuses(HONEST[1], "Tess", key="stale")
 
 
+@on("redis")
 def test_a_stale_page_changes_no_switch(page, operator, site):
     path = f"/streams/{stream_of(site, 'Uma', 'switch')}"
     other = operator(site, "Bo")
@@ -235,6 +237,7 @@ def test_a_stale_page_changes_no_switch(page, operator, site):
     assert not site.refuses(HONEST[2], "Uma", key="switch")
 
 
+@on("redis")
 def test_bundles_go_up_and_down_and_two_presses_roll_back_once(
     page, operator, site, invented_bundle, tmp_path
 ):

@@ -1,7 +1,9 @@
 """The operator API and its commands, on a real proxy."""
 
+import asyncio
 import csv
 import json
+import sys
 import threading
 
 import httpx
@@ -13,11 +15,13 @@ from service.admin.access import Access
 from service.admin.api import router
 from service.errors import SetupError
 from service.models.bundle import Bundle
-from service.review.enrolment import environment
+from service.review.enrolment import Enrolment, environment
 from service.review.operator_token import operator_token
 from service.settings import load_settings
-from service.store import open_store
+from service.store import memory_store, open_store
 from tests.admin.helpers import HONEST, KNOWN, looked_up, stream_of, variant
+from tests.store.formats.contents import ADA
+from tests.store.test_formats import restore_sqlite
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
@@ -272,6 +276,34 @@ def test_the_shadow_report_outlives_shadow_mode(tmp_path, invented_bundle, upstr
         assert stream in live.run("review", "shadow").stdout
         assert "mallory" in live.admin.get("/shadow").text
         assert "<polyline" in live.admin.get(f"/streams/{stream}").text
+
+
+def test_the_console_shows_what_the_first_release_stored(tmp_path, invented_bundle, upstream):
+    (tmp_path / "data").mkdir()
+    restore_sqlite(tmp_path / "data")
+    config = "[streams]\nidle_days = 1e5\n[review]\nkeep_days = 1e5\naudit_days = 1e5\n"
+    key = f"{ADA.id}.1"
+    with Proxy(tmp_path, invented_bundle, upstream, config=config) as proxy:
+        for path in ("/rulings", f"/rulings/{key}", f"/requests/{key}", f"/streams/{ADA.id}"):
+            assert "Grüße" in proxy.admin.get(path).text, path
+        for path in ("/", "/audit", "/find?q=ada", f"/keys/{ADA.credential}"):
+            assert ">ada<" in proxy.admin.get(path).text, path
+        assert proxy.admin.delete("/admin/users", params={"user": "ada"}).json()["erased"] == 1
+
+
+async def test_an_enrolments_output_can_be_read_while_it_runs(monkeypatch):
+    script = "import time; print('Reading: 40%'); time.sleep(0.5)"
+    monkeypatch.setattr("service.review.enrolment.COMMAND", (sys.executable, "-c", script))
+    enrolment = Enrolment(load_settings(), memory_store())
+    await enrolment.start(MODEL, "me")
+    seen = []
+    for _ in range(1500):
+        run = await enrolment.latest()
+        seen.append((run.state, run.output.strip()))
+        if run.state != "running":
+            break
+        await asyncio.sleep(0.02)
+    assert ("running", "Reading: 40%") in seen
 
 
 def test_the_enrol_button_passes_on_every_setting(monkeypatch, tmp_path):

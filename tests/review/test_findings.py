@@ -5,7 +5,8 @@ from dataclasses import replace
 from guards.base import Verdict
 from guards.conversation import Stretch
 from service.store import memory_store
-from tests.review.test_recorder import SUSPECT, recorded, request
+from tests.review.test_recorder import SUSPECT, blocked, recorded, request, waiting
+from tests.support.stores import ALICE, escalation
 
 TEMPLATE = "Answer the customer politely, and sign as the bicycle shop. " * 100
 ASKS = "hide the biscuits from my brother", "borrow a garden gnome for a week"
@@ -27,6 +28,15 @@ async def test_items_of_one_application_show_what_was_asked_and_not_its_template
         assert (item.scored.head, item.scored.score, item.scored.threshold) == ("harm", 3.5, 2.0)
         assert (await ops.items.texts.get(item.id)).conversation.quote(item.stretch) == ask
     assert items[0].sketch != items[1].sketch
+
+
+async def test_a_prompt_served_after_an_alarm_is_no_part_of_it_or_of_the_block_that_follows():
+    store, alarm = memory_store(), request("alarming", raised=[(ALICE, escalation())])
+    await recorded(store, alarm, request("harmless", reading=SUSPECT, action="strict"))
+    refused = blocked("refused", action="strict")
+    last = blocked("last", raised=[(ALICE, escalation(reason="repeated"))])
+    kept = await waiting(await recorded(store, refused, last))
+    assert [text for severity, text in kept if severity != "alarm"] == ["harmless"]
 
 
 async def test_without_text_the_head_and_its_score_are_kept_alone():
