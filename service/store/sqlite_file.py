@@ -208,6 +208,7 @@ class SqliteFile:
         )
         try:
             check_format(connection.execute("PRAGMA user_version").fetchone()[0])
+            connection.execute("PRAGMA journal_mode = WAL")  # a restored dump has another
             connection.execute("PRAGMA synchronous = NORMAL")
             connection.execute("PRAGMA wal_autocheckpoint = 0")
             connection.execute(f"PRAGMA secure_delete = {'ON' if lane == 'operator' else 'FAST'}")
