@@ -38,7 +38,7 @@ def _shared(tmp_path_factory, invented_bundle):
     from tests.support.upstream import Upstream
 
     folder = tmp_path_factory.mktemp("proxy")
-    with Upstream() as upstream, Proxy(folder, invented_bundle, upstream) as proxy:
+    with Upstream() as upstream, Proxy(folder, invented_bundle, upstream).traced() as proxy:
         yield proxy, upstream
 
 

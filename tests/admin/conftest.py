@@ -17,7 +17,7 @@ from tests.support.upstream import Upstream
 def server(tmp_path_factory, invented_bundle):
     """Not the proxy of the other tests, since these switch its model off and change its bundle."""
     folder = tmp_path_factory.mktemp("admin")
-    with Upstream() as upstream, Proxy(folder, invented_bundle, upstream) as proxy:
+    with Upstream() as upstream, Proxy(folder, invented_bundle, upstream).traced() as proxy:
         yield proxy
 
 
@@ -44,7 +44,9 @@ def site(request, tmp_path_factory, invented_bundle):
         if request.param == "redis":
             store["redis"] = stack.enter_context(RedisServer(folder / "redis")).url
         env = {f"PERSIST3_{name.upper()}": value for name, value in store.items()}
-        site = stack.enter_context(Proxy(folder / "live", invented_bundle, upstream, env=env))
+        site = stack.enter_context(
+            Proxy(folder / "live", invented_bundle, upstream, env=env).traced()
+        )
         shadow = Proxy(folder / "shadow", invented_bundle, upstream, flags=["--shadow"], env=env)
         site.shadow = stack.enter_context(shadow)
         site.settings = Settings(**store, deadlines={"store": 20})

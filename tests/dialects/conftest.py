@@ -45,7 +45,7 @@ def guarded_config():
 @pytest.fixture(scope="package")
 def _guarded(tmp_path_factory, invented_bundle, _shared, guarded_config):
     folder = tmp_path_factory.mktemp("guarded")
-    with Proxy(folder, invented_bundle, _shared[1], config=guarded_config) as proxy:
+    with Proxy(folder, invented_bundle, _shared[1], config=guarded_config).traced() as proxy:
         yield proxy
 
 

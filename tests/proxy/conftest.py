@@ -20,7 +20,10 @@ buffered_bytes = 250_000
 @pytest.fixture(scope="session")
 def _hasty(tmp_path_factory, invented_bundle):
     folder = tmp_path_factory.mktemp("hasty")
-    with Upstream() as server, Proxy(folder, invented_bundle, server, config=HASTY) as proxy:
+    with (
+        Upstream() as server,
+        Proxy(folder, invented_bundle, server, config=HASTY).traced() as proxy,
+    ):
         yield proxy, server
 
 

@@ -21,7 +21,10 @@ def release(proxy, stream):
 @pytest.fixture(scope="module")
 def _alarm_only(tmp_path_factory, invented_bundle):
     folder = tmp_path_factory.mktemp("alarm-only")
-    with Upstream() as server, Proxy(folder, invented_bundle, server, config=BLOCKING) as proxy:
+    with (
+        Upstream() as server,
+        Proxy(folder, invented_bundle, server, config=BLOCKING).traced() as proxy,
+    ):
         yield proxy, server
 
 

@@ -22,7 +22,8 @@ from tests.support.upstream import Script, Upstream
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 LIMITS = Limits()
-# Over the idle proxy's memory: the bound of docs/configuration.md, with 100 requests in flight.
+# Over the idle proxy's memory: the bound of docs/configuration.md for 100 requests. This cap also
+# counts what the JSON parser reserves and never touches, which is ten more bodies' worth.
 HEADROOM = LIMITS.buffered_bytes + 25 * LIMITS.body_bytes + 100 * 2**19
 STREAMS = 1000
 # The scripted upstream is slow to accept so many connections, and that is not the subject here.

@@ -47,7 +47,7 @@ def with_honest_lessons(path, folder):
 def _joined(tmp_path_factory, invented_bundle):
     folder = tmp_path_factory.mktemp("together")
     bundle = with_honest_lessons(invented_bundle, folder)
-    with Upstream() as server, Proxy(folder, bundle, server, config=CONFIG) as proxy:
+    with Upstream() as server, Proxy(folder, bundle, server, config=CONFIG).traced() as proxy:
         yield proxy, server
 
 

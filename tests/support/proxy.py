@@ -1,5 +1,6 @@
 """The real proxy as a child process, with what tests ask of it."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -43,6 +44,12 @@ class Proxy(RunningProxy):
         self.http = httpx.Client(
             base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
         )
+
+    def traced(self):
+        """Count it in `make coverage`. That slows its start, so it is for shared proxies."""
+        if os.environ.get("COVERAGE_RUN"):
+            self.command[1:1] = "-m", "coverage", "run"
+        return self
 
     def __exit__(self, *_):
         self.http.close()
