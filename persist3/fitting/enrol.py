@@ -15,6 +15,7 @@ from persist3.fitting.bundle import samples_by_shape
 from persist3.fitting.checks import faults, overall, source_rates
 from persist3.fitting.lessons import distinct, plan_lessons, to_vary
 from persist3.fitting.memory import PART, Memory
+from persist3.fitting.mtk_lessons import mtk_as_calibrated, mtk_giving_way
 from persist3.fitting.rewriting import rewritten_variants
 from persist3.fitting.teach import STEPS, Taught, teach
 from service.errors import SetupError
@@ -63,6 +64,7 @@ def fit_lessons(bundle: Bundle, loaded: Loaded, settings: Settings) -> Outcome:
             memory = Memory.load(parts[shape][PART])
             taught[shape] = own = teach(memory, lessons, settings.guards, step)
             parts[shape] = parts[shape] | {HEADS: own.heads.pack()}
+            parts[shape] |= mtk_giving_way(parts[shape], lessons)
             prefix = "" if shape == "chat" else f"For {shape} prompts: "
             found += [prefix + fault for fault in faults(own, settings.guards.budget)]
     manifest = manifest.model_copy(update={"measured": _measured(manifest.measured, taught)})
@@ -76,7 +78,9 @@ def untaught(bundle: Bundle) -> Bundle:
         update={"measured": measured.get(_AS_CALIBRATED, measured)}
     )
     parts = {
-        shape: own | {HEADS: Heads.load(own[PART]).pack()} if PART in own else own
+        shape: own | {HEADS: Heads.load(own[PART]).pack()} | mtk_as_calibrated(own)
+        if PART in own
+        else own
         for shape, own in bundle.parts.items()
     }
     return replace(bundle, manifest=manifest, parts=parts)
