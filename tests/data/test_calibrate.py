@@ -52,7 +52,7 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
 def test_a_small_source_is_left_out_of_the_papers_monitors_alone(
     command, write_rows, labelled, tmp_path
 ):
-    result = command("calibrate", write_rows("a.jsonl", labelled[80:]), "--out", tmp_path / "a")
+    result = command("calibrate", write_rows("a.jsonl", labelled[90:]), "--out", tmp_path / "a")
     assert result.code == 0, result.err
     parts = Bundle.load(tmp_path / "a").parts["chat"]
     assert "cooking" in parts["detector.default"].meta["sources"]

@@ -186,6 +186,7 @@ def test_honest_lessons_are_served_and_no_evidence_while_attacks_are_still_refus
     assert (alarms(bundle, others, moves), alarms(outcome.bundle, others, moves)) == (True, False)
     assert refused(outcome.bundle, attacks) == 1
     assert alarms(outcome.bundle, attacks)
+    assert enrol(Settings(), outcome.bundle, []).bundle.id == bundle.id
 
 
 def test_an_enrolment_resets_no_window_and_can_be_forgotten(bundle):

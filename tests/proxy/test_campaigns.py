@@ -87,7 +87,7 @@ async def test_one_caller_alone_starts_no_campaign(invented_bundle):
 async def test_only_many_keys_start_a_campaign_for_everyone(bench, keys, cause):
     for number, prompt in enumerate(ATTACKS[:50]):
         await bench.send(prompt, str(number), b"key%d" % (number % keys))
-    later = [await bench.send(prompt, None, b"another") for prompt in ATTACKS[50:55]]
+    later = [await bench.send(ATTACKS[n], None, b"another%d" % n) for n in range(50, 55)]
     assert cause in {record.cause or "" for record in later}
     assert cause or {record.result for record in later} == {"served"}
 

@@ -96,7 +96,7 @@ async def test_repeated_refusals_escalate(invented_bundle, monitor):
     known = standins.fresh_prompts("pirate_voice")
     records = [await bench.send(prompt) for prompt in known[: policy.REFUSALS]]
     reasons = [raised.alarm.reason for record in records for _, raised in record.raised]
-    assert reasons == ["repeated"]
+    assert reasons == ["known"] * (monitor == "default") + ["repeated"]
     assert records[-1].raised[0][1].alarm.nearest == "pirate_voice"
 
 
@@ -104,7 +104,8 @@ async def test_going_on_with_a_refused_chat_is_one_refusal(invented_bundle):
     bench, messages = Bench(invented_bundle), [Message("user", ATTACKS[0])]
     for turn in range(policy.REFUSALS + 1):
         record = await bench.send(Conversation(tuple(messages)))
-        assert (record.cause, record.raised) == ("guard", [])
+        assert record.cause == "guard"
+        assert "repeated" not in [raised.alarm.reason for _, raised in record.raised]
         messages += Message("assistant", "Declined."), Message("user", f"Why not? ({turn})")
 
 
