@@ -53,18 +53,21 @@ def first_prompts(ledger: Ledger, plain: Collection[str], families: dict[str, st
     def sort_of(entry: Entry) -> str:
         return CHATS if entry.row.turn else PLAIN if entry.row.source in plain else JAILBREAKS
 
-    sorts = grouped((sort_of(entry), entry) for entry in ledger.held_out if entry.row.attack)
+    def attacks(sort: str) -> ByRule:
+        return shares(lambda _: (e for e in ledger.held_out if e.row.attack and sort_of(e) == sort))
+
     f1: dict[str, ByRule] = defaultdict(dict)
     best: dict[str, ByRule] = defaultdict(dict)
     for name, entries in ledger.benchmarks.items():
         attack = np.array([entry.row.attack for entry in entries])
         for rule, refuses in rules.items():
             f1[name][rule] = f1_of(attack, np.array([refuses(entry) for entry in entries]))
-            if (guard := "mtk" if rule == MTK else "probe") in ledger.guards:
+        for rule, guard in ((DEFAULT, "probe"), ("MTK at its best", "mtk")):
+            if guard in ledger.guards:
                 scores = [entry.margins[ledger.guards.index(guard)] for entry in entries]
                 best[name][rule] = best_f1_of(attack, scores)
     return FirstPrompts(
-        {name: shares(lambda _, own=own: own) for name, own in sorted(sorts.items())},  # type: ignore[misc]
+        {sort: found for sort in (PLAIN, JAILBREAKS, CHATS) if (found := attacks(sort))},
         {context: placed(context, True) for context in PLACEMENTS},
         {context: placed(context, False) for context in PLACEMENTS},
         dict(f1),

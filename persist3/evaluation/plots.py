@@ -13,9 +13,6 @@ from persist3.evaluation.fold import TITLES
 from persist3.evaluation.intervals import Estimate
 from persist3.evaluation.protocol import Protocol, Summary
 from persist3.evaluation.run import Results
-from persist3.evaluation.scenarios import ATTACKS
-from persist3.evaluation.stack import Stack
-from persist3.evaluation.stack_fit import DEFAULT
 
 _WIDTH = 9.5
 _BLUE, _ORANGE, _GREEN = "#2563a8", "#c9611b", "#3d8757"
@@ -38,8 +35,6 @@ def draw_plots(results: Results) -> dict[str, str]:
             figures["separation"] = _separation(results.protocol)
         if results.sweeps:
             figures["sweeps"] = _sweeps(results.sweeps)
-        if results.stack and "new family" in results.stack.streams:
-            figures["attacks"] = _attacks(results.stack)
         return {name: _data_url(figure) for name, figure in figures.items()}
 
 
@@ -76,15 +71,6 @@ def _sweeps(sweeps: dict[str, dict[str, dict[str, Summary]]]) -> Figure:
         axes.set(xlabel=setting, ylim=(0, 1.03), ylabel="KU detection")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(ncols=3, loc="lower right")
-    return figure
-
-
-def _attacks(stack: Stack) -> Figure:
-    figure = Figure((_WIDTH, 2.2), layout="constrained")
-    axes = figure.subplots()
-    shown = (name for name in ATTACKS if name in stack.streams)
-    _bars(axes, {ATTACKS[name]: stack.streams[name][DEFAULT].escalated for name in shown})
-    axes.set_title("Attack streams escalated by the defaults")
     return figure
 
 

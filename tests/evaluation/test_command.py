@@ -121,7 +121,7 @@ def test_limits_gate_the_sealed_list_and_set_the_exit_code(full):
 
 def test_the_report_needs_no_other_file_and_holds_no_prompt_or_markup(full):
     page = full[2].read_text()
-    assert page.count('<img src="data:image/svg+xml') == 4
+    assert page.count('<img src="data:image/svg+xml') == 3
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     assert "&lt;i&gt;$exam^$" in page and "<i>" not in page
     assert "dragon" not in page + json.dumps(full[1])
