@@ -26,11 +26,11 @@ def fit_line(
     signs, shares = np.where(positive[rows], 1, -1).astype(np.float32), weights[rows]
     if prior is None:
         prior = np.zeros(bags.points.shape[1] + 1, np.float32)
-        each = np.repeat(np.where(positive, weights, -weights) / bags.counts, bags.counts)
-        towards = each.astype(np.float32) @ bags.points
-        line = np.append(towards / (2 * np.linalg.norm(towards) + 1e-12), np.float32(0))
-    else:
-        line = prior
+    # Not from the prior alone: its worst stretch may be one that both kinds share, such as a system
+    # prompt, and then no round would ever look at another.
+    each = np.repeat(np.where(positive, weights, -weights) / bags.counts, bags.counts)
+    towards = each.astype(np.float32) @ bags.points
+    line = prior + np.append(towards / (2 * np.linalg.norm(towards) + 1e-12), np.float32(0))
 
     def loss(values: np.ndarray, candidates: Floats) -> tuple[float, np.ndarray]:
         scores = (candidates @ values[:-1].astype(np.float32)).reshape(-1, len(rows))
