@@ -1,4 +1,5 @@
-# The proxy. `--build-arg EXTRAS=local` adds the embedded model's CPU torch, `otel` adds spans.
+# The proxy, with the embedded model's runtime. `--build-arg EXTRAS=local` adds a CPU build of torch
+# for text guards, and `otel` adds spans.
 ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build

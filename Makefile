@@ -35,21 +35,21 @@ bench: .venv/.developing
 
 install: .venv/.installed
 
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed.")'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[evaluate]'
+	@touch $@
+
 # On Linux the default torch brings gigabytes of CUDA, so look for a CPU build first: among pip's
 # own sources, then through uv, which knows where PyTorch keeps them.
-.venv/.torch:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed.")'
-	$(PYTHON) -m venv .venv
+.venv/.torch: | .venv/.installed
 	@echo "Installing torch. The first run takes a few minutes."
 	@$(PIP) '$(TORCH)+cpu' 2>/dev/null \
 		|| { $(PIP) uv && $(BIN)/uv pip install -q -p .venv --torch-backend cpu '$(TORCH)'; } \
 		|| $(PIP) torch
 	@touch $@
 
-.venv/.installed: .venv/.torch pyproject.toml constraints.txt
-	$(PIP) --editable '.[local,evaluate]'
-	@touch $@
-
-.venv/.developing: .venv/.installed
+.venv/.developing: .venv/.installed .venv/.torch
 	$(PIP) --editable '.[local,dev]'
 	@touch $@

@@ -4,17 +4,12 @@
 #   docker compose -f docker-compose.yml -f docker-compose.cpu.yml up
 services:
   proxy:
-    build:
-      args:
-        EXTRAS: local${EXTRAS:+,${EXTRAS}}
-    image: persist3-local
     environment:
       PERSIST3_MODEL: ""
       PERSIST3_BUNDLE: ""
       PERSIST3_BACKEND: local
       PERSIST3_UPSTREAM: ${UPSTREAM:-}
       PERSIST3_WORKERS: ${WORKERS:-1} # each holds a copy of the model
-    pull_policy: build
     extra_hosts: ["host.docker.internal:host-gateway"]
     depends_on: !override
       redis: {condition: service_healthy}

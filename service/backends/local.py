@@ -9,6 +9,7 @@ import numpy as np
 from detector.states import States, Taps
 from guards.conversation import Conversation
 from service.backends.base import Exchange, Headers, ModelInfo, Reply
+from service.backends.embedded.admission import overloaded
 from service.dialects.base import Call
 from service.errors import BadRequestError, UnavailableError
 from service.http.upstream import Upstream
@@ -16,6 +17,8 @@ from service.settings import Settings
 
 if TYPE_CHECKING:
     from service.backends.embedded.model import EmbeddedModel
+
+_CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 
 
 class LocalBackend:
@@ -49,7 +52,7 @@ class LocalBackend:
             async with asyncio.timeout(self._deadline):
                 return await self._states(call.conversations, taps, owner, self._deadline)
         except TimeoutError:
-            raise UnavailableError("states", "The embedded model is too busy.") from None
+            raise overloaded() from None
 
     async def open(self, call: Call, headers: Headers, taps: Taps, request_id: str) -> Exchange:
         if self._upstream is None:
@@ -110,15 +113,8 @@ class LocalBackend:
                 rows.append((await model.extend(model.exact_engine, taps.layers, None, prompt))[1])
             states = States.from_floats(taps.layers, np.stack(rows))
         else:
-            each = [
-                await model.reader.read(conversation, taps.layers, taps.tokens, owner, limit)
-                for conversation in conversations
-            ]
-            bits = np.concatenate([own.bits for own in each])
-            states = States(taps.layers, bits, tokens=[own.tokens_of(0) for own in each])
+            layers, values = taps.layers, taps.tokens
+            states = await model.reader.read_request(conversations, layers, values, owner, limit)
         if not states.finite():
             raise UnavailableError("states", "The embedded model's states are not finite.")
         return states
-
-
-_CREDENTIALS = (b"authorization", b"x-api-key")

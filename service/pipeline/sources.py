@@ -65,6 +65,8 @@ class Screening:
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
         peeking = self._served.backend.peek(call, self._case.headers, checks.taps)
+        if self._served.backend.embedded:  # its own deadline is a 429, which never fails open
+            return await peeking
         return await states_within(self._settings.deadlines.states, peeking)
 
 

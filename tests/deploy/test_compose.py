@@ -57,7 +57,7 @@ def test_without_a_gpu_the_embedded_model_and_its_bundle_serve(tmp_path):
     found = services(tmp_path, "docker-compose.cpu.yml", EXTRAS="otel")
     assert set(found) == {"proxy", "redis", "prometheus", "grafana"}
     assert "nvidia" not in json.dumps(found)
-    assert found["proxy"]["build"]["args"] == {"EXTRAS": "local,otel"}
+    assert found["proxy"]["build"]["args"] == {"EXTRAS": "otel"}
     proxy = found["proxy"]["environment"]
     assert proxy["PERSIST3_BUNDLE"] == proxy["PERSIST3_UPSTREAM"] == ""
 

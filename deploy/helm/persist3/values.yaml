@@ -11,7 +11,7 @@ secret: ""
 
 bundle:
   # Any volume that every replica can read, such as {persistentVolumeClaim: {claimName: bundles}}.
-  # Without one the shipped bundle is used, which needs an image built with EXTRAS=local.
+  # Without one the shipped bundle is used.
   volume: {}
   files: [calibrated.bundle] # one for each served model
 

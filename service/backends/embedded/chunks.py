@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from guards.conversation import Conversation, Message
 from service.backends.embedded.template import Template
+from service.errors import BadRequestError, SetupError
 
 CHUNK_BYTES = 512  # about 120 tokens of English, and never more than 512
 _SLOT = "\ue000"
@@ -43,11 +44,21 @@ class Chunker:
     def __init__(self, template: Template) -> None:
         self._template = template
         turns = Message("user", _SLOT), Message("assistant", _SLOT), Message("user", _SLOT)
-        opening, _, answered, asked = (
-            tuple(template.markup(part))
-            for part in template.render(Conversation(turns)).split(_SLOT)
-        )
+        try:
+            parts = template.render(Conversation(turns)).split(_SLOT)
+            opening, _, answered, asked = (tuple(template.markup(part)) for part in parts)
+        except (BadRequestError, ValueError) as error:
+            raise SetupError(
+                "The model's chat template does not show each turn of a chat once. "
+                "Choose another model."
+            ) from error
         self.opening, self._asked, self._answered = opening, asked, answered
+
+    @staticmethod
+    def estimate(conversation: Conversation) -> int:
+        """Roughly how many chunks it has, without the work of cutting it."""
+        texts = (*conversation.texts(), *conversation.glued)
+        return len(texts) + sum(map(len, texts)) // CHUNK_BYTES
 
     def cut(self, conversation: Conversation, key: bytes) -> list[Chunk]:
         """What follows `opening`. Chunks cut under different keys have nothing in common."""
@@ -68,6 +79,9 @@ class Chunker:
                 start, before = start + len(body), ()
             answering = not answer
         return chunks
+
+    def count(self, chunk: Chunk) -> int:
+        return len(chunk.before) + len(self._template.plain(chunk.body)) + len(chunk.after)
 
     def encode(self, chunk: Chunk) -> Encoded:
         body = self._template.plain(chunk.body)

@@ -1,5 +1,7 @@
 """A model's files, from a folder or from the Hugging Face hub."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from service.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 _NEEDED = ["*.json", "*.jinja", "*.safetensors"]
+_UNNEEDED = ["*/*", "consolidated*"]  # other forms of the same weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +25,7 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str) -> "ModelFiles":
-        """Downloads them the first time."""
+        """Downloads them the first time, and never asks the hub again."""
         try:
             folder = name if Path(name).is_dir() else _download(name)
         except Exception as error:  # the hub's client raises many kinds
@@ -35,6 +40,20 @@ class ModelFiles:
         config = self.json("config.json")
         return config | dict(config.get("text_config", {}))
 
+    def size(self, name: str) -> int:
+        if not isinstance(size := self.config.get(name), int):
+            raise SetupError(f"Cannot load the model {self.name}: its config.json has no {name}.")
+        return size
+
+    def is_whole(self) -> bool:
+        """False after a download that was cut short."""
+        shards = self.json("model.safetensors.index.json").get("weight_map", {}).values()
+        needed = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+        needed |= set(shards) or {"model.safetensors"}
+        if "chat_template" not in self.json("tokenizer_config.json"):
+            needed.add("chat_template.jinja")
+        return all((self.folder / file).exists() for file in needed)
+
     def json(self, file: str) -> dict[str, Any]:
         """Empty if the model has no such file."""
         path = self.folder / file
@@ -45,5 +64,14 @@ class ModelFiles:
 
 
 def _download(name: str) -> str:
+    def snapshot(offline: bool) -> str:
+        patterns: dict[str, Any] = {"allow_patterns": _NEEDED, "ignore_patterns": _UNNEEDED}
+        return str(snapshot_download(name, local_files_only=offline, **patterns))
+
+    # Also keeps a new revision on the hub from replacing the model that a bundle was made for.
+    with suppress(OSError):
+        if ModelFiles(name, Path(folder := snapshot(offline=True))).is_whole():
+            return folder
+    log.warning("Downloading the model %s. This happens once, and can take minutes.", name)
     with disable_progress_bars():  # they would land among the server's JSON log lines
-        return str(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
+        return snapshot(offline=False)

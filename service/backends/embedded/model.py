@@ -13,7 +13,7 @@ from service.backends.embedded.chunks import Chunker
 from service.backends.embedded.engine import Engine, Memory, Output, Step
 from service.backends.embedded.files import ModelFiles
 from service.backends.embedded.reader import Reader
-from service.backends.embedded.scheduler import BATCH_TOKENS, Scheduler, share_cores
+from service.backends.embedded.scheduler import BATCH_TOKENS, Scheduler, cost_of, share_cores
 from service.backends.embedded.template import Template
 from service.errors import BadRequestError, SetupError
 
@@ -35,19 +35,20 @@ class EmbeddedModel:
     def __init__(self, name: str, cache_bytes: int) -> None:
         """Slow: call it in a thread."""
         files = ModelFiles.find(name)
-        workers, threads = share_cores()
+        self.depth = files.size("num_hidden_layers")
+        self.width = files.size("hidden_size")
+        self.context = files.size("max_position_embeddings")
         self.template = Template(files)
+        chunker = Chunker(self.template)
+        workers, threads = share_cores()
         self.engine, self.exact_engine = _engines(files, threads)
-        self.depth: int = files.config["num_hidden_layers"]
-        self.width: int = files.config["hidden_size"]
-        self.context: int = files.config["max_position_embeddings"]
         deepest = math.ceil(READ_DEPTH * self.depth)
         parts = range(1, _LAYERS_READ + 1)
         self.layers = tuple(sorted({math.ceil(n * deepest / _LAYERS_READ) for n in parts}))
         stops = (files.config | files.json("generation_config.json")).get("eos_token_id")
         self.stop_tokens = set(stops if isinstance(stops, list) else [stops])
         self.scheduler = Scheduler(workers)
-        self.reader = Reader(self.engine, Chunker(self.template), self.scheduler, cache_bytes)
+        self.reader = Reader(self.engine, chunker, self.scheduler, cache_bytes)
 
     def encode(self, conversation: Conversation) -> list[int]:
         """The whole prompt, which has to fit the model's context. Slow for a long one."""
@@ -74,7 +75,8 @@ class EmbeddedModel:
 
         for start in range(0, len(tokens), BATCH_TOKENS):
             step = Step(tokens[start : start + BATCH_TOKENS], context)
-            prefix = await self.scheduler.run(engine, layers, step, len(tokens) - start, joined)
+            left = cost_of(len(tokens) - start)
+            prefix = await self.scheduler.run(engine, layers, step, left, joined)
             context = prefix.context
         return prefix
 

@@ -8,6 +8,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 of most checkpoints)
@@ -21,6 +22,7 @@ from service.backends.embedded.graph import Function, Graph, has_gpu, int8_overf
 from service.errors import SetupError
 
 _FAMILIES = ("llama", "mistral", "qwen2", "granite", "granitemoehybrid")
+_HEAD_ROWS = 8192
 _UNSUPPORTED = ("rope_scaling", "num_local_experts", "mlp_bias", "quantization_config")
 
 
@@ -29,7 +31,7 @@ def supports(config: dict[str, Any]) -> bool:
         config.get("model_type") in _FAMILIES
         and config.get("hidden_act") == "silu"
         and config.get("position_embedding_type", "rope") == "rope"
-        and config.get("rope_parameters", {}).get("rope_type", "default") == "default"
+        and (config.get("rope_parameters") or {}).get("rope_type", "default") == "default"
         and set(config.get("layer_types") or ()) <= {"attention", "full_attention"}
         and not (config.get("sliding_window") and config.get("use_sliding_window", True))
         and not any(map(config.get, _UNSUPPORTED))
@@ -45,16 +47,14 @@ class OnnxEngine:
         self._kv_heads: int = config.get("num_key_value_heads") or self._heads
         self._size: int = config.get("head_dim") or config["hidden_size"] // self._heads
         try:
-            opened: list[Any] = [
-                safe_open(path, "np") for path in files.folder.glob("*.safetensors")
-            ]
-            self._tensors = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+            paths = files.folder.glob("*.safetensors")
+            self._tensors = {name: path for path in paths for name in _open(path).keys()}  # noqa: SIM118
             self._embeddings = self._stored("model.embed_tokens.weight")
         except (OSError, SafetensorError, KeyError) as error:
             raise SetupError(f"Cannot load the weights of {files.name}: {error!r}") from error
         self._building = threading.Lock()
         self._graphs: dict[tuple[str, int], Function] = {}
-        theta = config.get("rope_parameters", config).get("rope_theta", 10000)
+        theta = (config.get("rope_parameters") or config).get("rope_theta", 10000)
         self._rotations = cache(lambda length: _rotations(length, self._size, theta))
 
     def unrounded(self) -> "OnnxEngine":
@@ -97,8 +97,8 @@ class OnnxEngine:
         return [Output(states[s], np.stack(m)) for s, m in zip(spans, memories, strict=True)]
 
     def logits(self, state: Floats) -> Floats:
-        logits: Floats = self._graph(self._head)(state[None])[0][0]
-        return logits
+        starts = range(0, len(self._embeddings), _HEAD_ROWS)
+        return np.concatenate([self._graph(self._head, n)(state[None])[0][0] for n in starts])
 
     def _places(self, earlier: int, new: int) -> tuple[Any, ...]:
         """Positions count from the context's start, so no prompt outgrows the model's range."""
@@ -173,11 +173,13 @@ class OnnxEngine:
         last = layer + 1 == self._depth
         return graph, [self._norm(graph, hidden, "model.norm") if last else hidden]
 
-    def _head(self, _: int) -> tuple[Graph, list[str]]:
-        graph = Graph(state=np.float32)
-        name = "lm_head" if "lm_head.weight" in self._tensors else "model.embed_tokens"
-        scale = 1 / self._config.get("logits_scaling", 1)
-        return graph, [self._linear(graph, "state", {name: scale})]
+    def _head(self, start: int) -> tuple[Graph, list[str]]:
+        """Some of its rows: building the whole of it takes more memory than all the layers."""
+        graph, rows = Graph(state=np.float32), slice(start, start + _HEAD_ROWS)
+        tied = "lm_head.weight" not in self._tensors
+        weight = (self._embeddings if tied else self._stored("lm_head.weight"))[rows]
+        scaled = weight.astype(np.float32) / self._config.get("logits_scaling", 1)
+        return graph, [graph.linear("state", scaled, self._int8)]
 
     def _linear(self, graph: Graph, rows: str, scaled: dict[str, float]) -> str:
         """Several of the model's matrices side by side, each times a constant."""
@@ -189,16 +191,21 @@ class OnnxEngine:
         return graph.op("Add", result, np.concatenate(biases))
 
     def _norm(self, graph: Graph, rows: str, name: str) -> str:
-        return graph.norm(rows, self._weight(name), self._config["rms_norm_eps"])
+        return graph.norm(rows, self._weight(name), self._config.get("rms_norm_eps", 1e-6))
 
     def _weight(self, name: str, part: str = "weight") -> Floats:
         return np.asarray(self._stored(f"{name}.{part}"), np.float32)
 
     def _stored(self, name: str) -> Any:
-        return self._tensors[name].get_tensor(name)
+        return _open(self._tensors[name]).get_tensor(name)
 
 
 _FLOAT, _HALF = 1, 10  # ONNX's numbers for these types
+
+
+def _open(path: Path) -> Any:
+    """For each tensor anew: an open file keeps all that was read of it in memory."""
+    return safe_open(path, "np")
 
 
 def _rotations(length: int, size: int, theta: float) -> tuple[Floats, Floats]:

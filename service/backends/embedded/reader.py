@@ -5,6 +5,7 @@ whether or not a prefix was cached, so a cached read gives the very same numbers
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,14 +16,16 @@ from numpy.typing import NDArray
 
 from detector.states import States, TokenMap, Tokens
 from guards.conversation import Conversation
+from service.backends.embedded.admission import Admission, Ticket
 from service.backends.embedded.chunks import Chunk, Chunker, Encoded
 from service.backends.embedded.engine import Engine, Memory, Output, Step
-from service.backends.embedded.scheduler import BATCH_TOKENS, Scheduler
-from service.errors import BadRequestError
-from service.offload import offload
+from service.backends.embedded.scheduler import BATCH_TOKENS, Scheduler, cost_of
+from service.offload import LARGE, offload
 
 FIRST_TOKENS, LATEST_TOKENS = 96, 160
 _CHUNKS_REMEMBERED = 100_000
+# Chunks that the event loop may handle itself, in about a millisecond.
+_CUT_AT_ONCE, _TOKENISED_AT_ONCE = 256, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +34,7 @@ class _Prefix:
 
     context: Memory
     last: NDArray[np.uint16]  # the last token's states
-    tokens: tuple[Tokens, ...]  # of each chunk
+    tokens: tuple[Tokens, ...]  # nothing for the opening
 
     def size(self) -> int:
         return self.context.nbytes + self.last.nbytes + sum(each.nbytes for each in self.tokens)
@@ -45,7 +48,11 @@ class Reader:
         self._prefixes: LRUCache[bytes, _Prefix] = LRUCache(cache_bytes, _Prefix.size)
         self._seen: LRUCache[bytes, bool] = LRUCache(_CHUNKS_REMEMBERED)
         self._openings: dict[tuple[int, ...], _Prefix] = {}
-        self._remaining: dict[object, int] = {}  # tokens, of each read under way
+        self._admission = Admission(scheduler.workers)
+
+    @property
+    def cached_bytes(self) -> int:
+        return int(self._prefixes.currsize)
 
     async def read(
         self,
@@ -55,88 +62,113 @@ class Reader:
         owner: bytes = b"",
         deadline: float | None = None,
     ) -> States:
-        """Only reads by one `owner` share the cache, so its timing tells nobody of another's."""
-        size = sum(map(len, conversation.texts()))
+        return await self.read_request([conversation], layers, values, owner, deadline)
+
+    async def read_request(
+        self,
+        conversations: Sequence[Conversation],
+        layers: tuple[int, ...],
+        values: TokenMap,
+        owner: bytes = b"",
+        deadline: float | None = None,
+    ) -> States:
+        """One request's prompts, which share its deadline and its place in the queue.
+
+        Only reads by one `owner` share the cache, so its timing tells nobody of another's.
+        """
+        opening = await self._opening(layers)
         root = hashlib.blake2b(f"{layers} {values.id} ".encode() + owner, digest_size=16).digest()
-        chunks = await offload(size, lambda: self._chunker.cut(conversation, root))
-        done = next(
-            (n for n in range(len(chunks), 0, -1) if chunks[n - 1].key in self._prefixes), 0
+        count = sum(map(self._chunker.estimate, conversations))
+        cuts = await offload(
+            count * LARGE // _CUT_AT_ONCE,
+            lambda: [self._chunker.cut(each, root) for each in conversations],
         )
-        prefix = self._prefixes[chunks[done - 1].key] if done else await self._opening(layers)
-        todo = chunks[done:]
-        most = self._scheduler.speed * (deadline or np.inf)
-        encoded = await offload(sum(len(c.body) for c in todo), lambda: self._encode(todo, most))
-        remaining, ticket = sum(len(each.tokens) for each in encoded), object()
-        self._admit(remaining, most)
-        worth_keeping = self._likely_forks(conversation, chunks)
+        new = {chunk.key: chunk for own in cuts for chunk in own[self._cached(own) :]}
+        most = self._scheduler.speed(self._engine, layers) * deadline if deadline else np.inf
+        cost = await offload(
+            len(new) * LARGE // _TOKENISED_AT_ONCE, lambda: self._cost([*new.values()], most)
+        )
+        with self._admission.admit(cost, most) as ticket:
+            read = [
+                await self._read(conversation, chunks, opening, layers, values, ticket)
+                for conversation, chunks in zip(conversations, cuts, strict=True)
+            ]
+        bits = np.concatenate([prefix.last for prefix in read])
+        return States(layers, bits, tokens=[prefix.tokens[0] for prefix in read])
+
+    async def _read(
+        self,
+        conversation: Conversation,
+        chunks: list[Chunk],
+        opening: _Prefix,
+        layers: tuple[int, ...],
+        values: TokenMap,
+        ticket: Ticket,
+    ) -> _Prefix:
+        done = self._cached(chunks)
+        prefix = self._prefixes[chunks[done - 1].key] if done else opening
+        parts, forks = [*prefix.tokens], self._likely_forks(conversation, chunks)
+
+        def keep() -> _Prefix:
+            parts[:] = [Tokens.joined(parts)]
+            whole = _Prefix(prefix.context, prefix.last, tuple(parts))
+            if whole.size() <= self._prefixes.maxsize:
+                self._prefixes[chunks[done - 1].key] = whole
+            return whole
+
         try:
-            for chunk, own in zip(todo, encoded, strict=True):
-                self._remaining[ticket] = remaining
-                extend = partial(_extend, prefix, chunk, own, layers, values)
-                step = Step(own.tokens, prefix.context)
-                prefix = await self._scheduler.run(self._engine, layers, step, remaining, extend)
-                remaining -= len(own.tokens)
+            for chunk in chunks[done:]:
+                # A tokenizer can drop whole runs of characters that it has no token for.
+                if (own := self._chunker.encode(chunk)).tokens:
+                    step = Step(own.tokens, prefix.context)
+                    extend = partial(_extend, prefix, chunk, own, layers, values)
+                    left = ticket.spend(cost_of(len(own.tokens)))
+                    prefix = await self._scheduler.run(self._engine, layers, step, left, extend)
+                    parts += prefix.tokens
+                done += 1
                 self._seen[chunk.key] = True
-                if chunk.key in worth_keeping:
-                    self._keep(chunk.key, prefix)
+                if parts and chunk.key in forks:
+                    keep()
         except BaseException:
-            if prefix.tokens:  # so that a retry goes on from here
-                self._keep(chunks[len(prefix.tokens) - 1].key, prefix)
+            if parts:  # so that a retry goes on from here
+                keep()
             raise
-        finally:
-            self._remaining.pop(ticket, None)
-        return States(layers, prefix.last, tokens=(Tokens.joined(prefix.tokens),))
+        return keep()
 
     async def _opening(self, layers: tuple[int, ...]) -> _Prefix:
         if layers not in self._openings:
             step = Step(self._chunker.opening, None)
             output = await self._scheduler.run(self._engine, layers, step, 0, lambda own: own)
-            self._scheduler.forget_speed()  # that step loaded the layers
             timed = Step([*step.tokens[-1:]] * BATCH_TOKENS, output.memory)
             await self._scheduler.run(self._engine, layers, timed, 0, lambda _: None)
             self._openings[layers] = _Prefix(output.memory, np.empty(0, np.uint16), ())
         return self._openings[layers]
 
-    def _encode(self, chunks: list[Chunk], most: float) -> list[Encoded]:
-        encoded, count = [], 0
-        for chunk in chunks:
-            encoded.append(self._chunker.encode(chunk))
-            if (count := count + len(encoded[-1].tokens)) > most:
-                raise BadRequestError(
-                    f"The prompt has more than {int(most):,} new tokens, which is all that the "
-                    "guardrail can read within its deadline. Send less at a time, or ask the "
-                    "operator to raise `deadlines.states`.",
-                    "prompt_too_long",
-                    413,
-                )
-        return encoded
+    def _cached(self, chunks: list[Chunk]) -> int:
+        """How many of the first chunks need no reading."""
+        return next(
+            (n for n in range(len(chunks), 0, -1) if chunks[n - 1].key in self._prefixes), 0
+        )
 
-    def _admit(self, tokens: int, most: float) -> None:
-        """Shorter reads go first, so only they stand in the way."""
-        ahead = sum(other for other in self._remaining.values() if other <= tokens)
-        if tokens + ahead / self._scheduler.workers > most:
-            raise BadRequestError(
-                "The guardrail has too many prompts to read before this one's deadline. "
-                "Try again shortly.",
-                "overloaded",
-                429,
-            )
+    def _cost(self, chunks: list[Chunk], most: float) -> int:
+        """Stops counting once it is past `most`."""
+        cost = 0
+        for chunk in chunks:
+            if (cost := cost + cost_of(self._chunker.count(chunk))) > most:
+                break
+        return cost
 
     def _likely_forks(self, conversation: Conversation, chunks: list[Chunk]) -> set[bytes]:
-        """Where later prompts may go on from, since a context is too large to keep everywhere.
+        """Where later prompts may branch off, since a context is too large to keep everywhere.
 
-        That is the end, the end of the system prompt, and the end of what has come before.
+        That is the end of the system prompt, and the end of what has come before.
         """
         messages = [message for message in conversation.messages if message.whole_text()]
         lead = next((n for n, message in enumerate(messages) if message.role != "system"), 0)
         lead += len(conversation.texts()) - len(messages)
         system = [chunk.key for chunk in chunks if chunk.text < lead]
         repeated = [chunk.key for chunk in chunks if chunk.key in self._seen]
-        return {chunks[-1].key, *system[-1:], *repeated[-1:]}
-
-    def _keep(self, key: bytes, prefix: _Prefix) -> None:
-        if prefix.size() <= self._prefixes.maxsize:
-            self._prefixes[key] = prefix
+        return {*system[-1:], *repeated[-1:]}
 
 
 def _extend(
@@ -147,6 +179,7 @@ def _extend(
     values: TokenMap,
     output: Output,
 ) -> _Prefix:
+    """With the tokens of this chunk alone."""
     context: Any = np.concatenate([prefix.context, output.memory], axis=-2)
     if context.shape[-2] > FIRST_TOKENS + LATEST_TOKENS:
         kept = context[..., :FIRST_TOKENS, :], context[..., -LATEST_TOKENS:, :]
@@ -155,5 +188,4 @@ def _extend(
     tokens = Tokens(
         values(own), np.full(len(own), chunk.text, np.int32), encoded.ends, encoded.marks
     )
-    last = States.from_floats(layers, output.states[-1:]).bits
-    return _Prefix(context, last, (*prefix.tokens, tokens))
+    return _Prefix(context, States.from_floats(layers, output.states[-1:]).bits, (tokens,))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from service.backends.embedded.files import ModelFiles
 from service.errors import BadRequestError, SetupError
 
 _TEMPLATE_ERRORS = (jinja2.TemplateError, ValueError, TypeError)
+# A tag of transformers that marks the assistant's text for training, and changes no output.
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _END = "\ue000END"
 
 
@@ -40,13 +43,13 @@ class Template:
         self._as_text.encode_special_tokens = True
         self._special = {
             name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
+            for name, value in (files.json("special_tokens_map.json") | settings).items()
             if name.endswith("_token") and isinstance(value, dict | str)
         }
-        self.use(source)
-
-    def use(self, source: str) -> None:
-        self._template = _environment().from_string(source)
+        try:
+            self._template = _environment().from_string(_GENERATION.sub(r"\1\2with\3", source))
+        except jinja2.TemplateError as error:
+            raise SetupError(f"Cannot read the chat template of {files.name}: {error}") from error
         self._shows_tools = self._template_shows_tools()
 
     def markup(self, text: str, special: bool = False) -> list[int]:
@@ -56,7 +59,8 @@ class Template:
 
     def plain(self, text: str) -> Encoding:
         """A caller's text, in which what looks like a special token stays text."""
-        return self._as_text.encode(text, add_special_tokens=False)
+        # Unlike `encode`, this lets go of the interpreter.
+        return self._as_text.encode_batch([text], add_special_tokens=False)[0]
 
     def render(self, conversation: Conversation) -> str:
         """The whole prompt, as the model is asked to answer it."""
@@ -80,7 +84,8 @@ class Template:
         if prefill:
             chat["messages"][-1]["content"] += _END
         text = self._template.render(
-            {"tools": None} | chat | self._special, add_generation_prompt=not prefill
+            {"tools": None, "documents": None} | chat | self._special,
+            add_generation_prompt=not prefill,
         )
         return text.rsplit(_END, 1)[0] if prefill else text
 
