@@ -13,12 +13,22 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import machine, overhead, scoring, streams, tables, wide
+from benchmarks import calibration, machine, overhead, reader, scoring, streams, tables, wide
 from benchmarks.bench import Bench, even_sources, open_bench
 from benchmarks.peers import PEERS
 from benchmarks.tables import Results
 
-SECTIONS = ("overhead", "scoring", "sizes", "requests", "stall", "pages", "commands")
+SECTIONS = (
+    "reader",
+    "overhead",
+    "scoring",
+    "sizes",
+    "requests",
+    "stall",
+    "pages",
+    "commands",
+    "calibration",
+)
 Section = Callable[[], Coroutine[None, None, Results]]
 
 
@@ -38,7 +48,7 @@ def open_sections(peers: Path, quick: bool) -> Iterator[dict[str, Section]]:
 
     @cache
     def small() -> Bench:
-        """With states of the embedded model's size."""
+        """With states of a small model's size."""
         bench = running.enter_context(open_bench(folder / "small", 30, 576))
         bench.calibrate(even_sources(4, 200), bench.bundle, "--shape", "completion")
         return bench
@@ -46,19 +56,23 @@ def open_sections(peers: Path, quick: bool) -> Iterator[dict[str, Section]]:
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="persist3-bench-")))
         yield {
+            "reader": lambda: reader.measure(folder / "reader", quick),
             "overhead": lambda: overhead.measure(large(), peers, effort),
             "scoring": lambda: scoring.measure(large(), effort.rounds),
-            "sizes": lambda: streams.sizes(large(), 2000 // scale),
+            "sizes": lambda: streams.sizes(large(), 500 // scale),
             "requests": lambda: wide.requests(small()),
             "stall": lambda: wide.stall(small()),
-            "pages": lambda: streams.pages(small(), 10_000 // scale),
-            "commands": lambda: wide.commands(small(), 0 if quick else 5, 1000 // scale),
+            "pages": lambda: streams.pages(small(), 5000 // scale),
+            "commands": lambda: wide.commands(small(), 500 // scale),
+            "calibration": lambda: calibration.measure(folder / "calibration", quick),
         }
 
 
 def save(results: Results, path: Path) -> None:
+    """Also fills the tables of the docs."""
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
     path.write_text(json.dumps(rounded, indent=1) + "\n")
+    tables.write(rounded)
 
 
 def run(sections: dict[str, Section], results: Results, keep: Callable[[], None]) -> list[str]:

@@ -23,7 +23,7 @@ Figures = dict[str, float]
 
 @dataclass(frozen=True)
 class Effort:
-    rounds: int = 5
+    rounds: int = 3
     requests: int = 200
     chunks: int = 200
 
@@ -65,6 +65,7 @@ def ratios(targets: Mapping[str, Figures]) -> dict[str, float | None]:
         "relay_cpu_to_best_peer": ratio("relay", "cpu_ms"),
         "relay_stream_cpu_to_best_peer": ratio("relay", "stream_cpu_ms"),
         "stack_latency_to_litellm": ratio("stack", "latency_ms", ["litellm"]),
+        "stack_latency_to_nemo": ratio("stack", "latency_ms", ["nemoguardrails"]),
         "stack_stream_cpu_to_best_peer": ratio("stack", "stream_cpu_ms"),
     }
 

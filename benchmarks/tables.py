@@ -1,9 +1,9 @@
-"""The results as Markdown. Run as a module, it puts them between the docs' marker comments."""
+"""The results as Markdown, for the places between the docs' marker comments."""
 
-import json
 import math
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,10 @@ def render(results: Results) -> dict[str, str]:
     tables = {
         "machine": (_machine, "conditions"),
         "targets": (_targets, "targets", "ratios", "scoring"),
+        "reader_targets": (_reader_targets, "reader"),
+        "reader_speed": (_reader_speed, "reader"),
+        "reader_waits": (_reader_waits, "reader"),
+        "calibration": (_calibration, "calibration"),
         "overhead": (_overhead, "targets", "peers"),
         "scoring": (_scoring, "scoring"),
         "cores": (_cores, "targets"),
@@ -96,6 +100,7 @@ def _targets(targets: Results, ratios: Results, costs: Results) -> str:
         ("Relay latency / the fastest peer's", ratios["relay_latency_to_best_peer"], 0.5),
         ("Relay CPU / the fastest peer's", ratios["relay_cpu_to_best_peer"], 0.5),
         ("Latency with checks / LiteLLM's without", ratios["stack_latency_to_litellm"], 1 / 3),
+        ("Latency with checks / NeMo's without", ratios.get("stack_latency_to_nemo"), 1),
         (
             "Stream CPU with checks / the fastest peer's without",
             ratios["stack_stream_cpu_to_best_peer"],
@@ -105,11 +110,72 @@ def _targets(targets: Results, ratios: Results, costs: Results) -> str:
         ("A worker's memory, MB", stack["stream_megabytes"], 200),
         ("A worker's start, s", stack["ready_seconds"], 3),
     ]
-    rows = [(name, got, f"≤ {most:.3g}", got and got <= most) for name, got, most in limits]
-    cheaper = costs["text_guard_ms"] and costs["text_guard_ms"] / costs["scoring_ms"]
-    rows.append(("A text guard's time / our scoring's", cheaper, "≥ 30", cheaper and cheaper >= 30))
-    verdicts = {True: "yes", False: "**no**", None: ""}
-    return _table(("", "Measured", "Target", "Met"), ((*row[:3], verdicts[row[3]]) for row in rows))
+    return _verdicts((name, got, "≤", most) for name, got, most in limits)
+
+
+def _verdicts(targets: Iterable[tuple[str, float | None, str, float]]) -> str:
+    def met(got: float | None, sign: str, bound: float) -> str:
+        if got is None:
+            return ""
+        return "yes" if (got <= bound if sign == "≤" else got >= bound) else "**no**"
+
+    rows = (
+        (name, got, f"{sign} {bound:.3g}", met(got, sign, bound))
+        for name, got, sign, bound in targets
+    )
+    return _table(("", "Measured", "Target", "Met"), rows)
+
+
+def _reader_targets(found: Results) -> str:
+    speeds, waits = found["speeds"], found["waits"]
+    faster = [
+        (f"Speed / the classifier's, {own['tokens']:,} tokens", own["reader"] / own["torch"])
+        for own in speeds
+    ]
+    share = 100 * speeds[-1]["reader"] * found["operations_a_token"] / found["operations_a_second"]
+    slower = {name: own["ms"] / own["alone_ms"] for name, own in waits.items()}
+    return _verdicts(
+        [
+            *((name, ratio, "≥", 2.5) for name, ratio in faster),
+            ("Share of the int8 matrix-product limit, %", share, "≥", 60),
+            ("The 20th turn / a bare request", slower["turn"], "≤", 1.5),
+            ("Under a known system prompt / a bare request", slower["system"], "≤", 1.5),
+            ("A short request beside eight long ones, p99 / alone", slower["short"], "≤", 3),
+        ]
+    )
+
+
+def _reader_speed(found: Results) -> str:
+    names = {
+        "reader": "The embedded reader",
+        "torch": "The classifier, transformers, float32",
+        "onnx": "The classifier, ONNX Runtime, int8",
+    }
+    head = [f"{own['tokens']:,} tokens" for own in found["speeds"]]
+    rows = ((title, *(own[name] for own in found["speeds"])) for name, title in names.items())
+    text = (
+        f"Threads for each: {found['threads']}. The limit of int8 matrix products was "
+        f"{found['operations_a_second'] / 1e9:,.0f} billion operations a second. A worker with the "
+        f"shipped bundle was ready in {found['ready_seconds']:.1f} s, and its memory peaked at "
+        f"{found['megabytes']:,.0f} MB."
+    )
+    return f"{_table(('Tokens a second', *head), rows)}\n\n{textwrap.fill(text, 100)}"
+
+
+def _reader_waits(found: Results) -> str:
+    names = {
+        "turn": "The 20th turn of a chat",
+        "system": "A question under a known system prompt",
+        "short": "A short request beside eight long ones, p99",
+    }
+    rows = ((names[name], own["ms"], own["alone_ms"]) for name, own in found["waits"].items())
+    return _table(("", "ms", "The new text alone, ms"), rows)
+
+
+def _calibration(found: Results) -> str:
+    size = "{requests:,} requests and {depth} layers of {width:,}".format(**found)
+    table = _verdicts([(f"Peak GB, {size}", found["megabytes"] / 1000, "≤", 4)])
+    return f"{table}\n\nThe command took {found['ms'] / 1000:.0f} seconds."
 
 
 def _overhead(targets: Results, versions: Results) -> str:
@@ -125,7 +191,6 @@ def _scoring(costs: Results) -> str:
     rows = [
         (f"All default checks, on {costs['layers_read']} layers", costs["scoring_ms"]),
         ("Of which MTK", costs["mtk_ms"]),
-        ("A classifier of DeBERTa-base's size, on 384 tokens", costs["text_guard_ms"]),
     ]
     return _table(("", "ms a prompt"), rows)
 
@@ -168,7 +233,8 @@ def _stall(stalls: list[Results]) -> str:
 
 
 def fill(page: str, results: Results) -> str:
-    rendered = render(results)
+    """A table without figures says so."""
+    rendered = defaultdict(lambda: "Not measured yet.", render(results))
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda marked: f"{marked[1]}\n{rendered[marked[2]]}\n\n{marked[3]}",
@@ -177,6 +243,6 @@ def fill(page: str, results: Results) -> str:
     )
 
 
-if __name__ == "__main__":
+def write(results: Results) -> None:
     for path in DOCS:
-        path.write_text(fill(path.read_text(), json.loads(RESULTS.read_text())))
+        path.write_text(fill(path.read_text(), results))

@@ -103,7 +103,8 @@ class Upstream:
         start = random.integers(len(self._noise) - self._depth * self._width)
         noise = self._noise[start : start + self._depth * self._width].reshape(self._depth, -1)
         layers = [int(layer) for layer in header.split(b",")]
-        values = (course @ self._basis + noise)[None, np.array(layers) - 1]
+        chosen = np.array(layers) - 1
+        values = (course[chosen] @ self._basis + noise[chosen])[None]
         form = {"layers": layers, "width": self._width, "dtype": "bfloat16", "prompt_tokens": [1]}
         return _frame({"format": FORMAT, **form}, States.from_floats(layers, values).bits.tobytes())
 

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.bench import Bench, even_sources, write_rows
+from benchmarks.bench import Bench, write_rows
 from benchmarks.load import CHAT, Client, encode, open_session, served_draws, words
 from benchmarks.processes import Server
 from benchmarks.upstream import CHUNKS
@@ -15,8 +15,7 @@ from service.dialects import DIALECTS
 
 Figures = dict[str, float]
 Case = dict[str, Any]
-SOURCE_ROWS = 200
-REPEATS = 9
+REPEATS = 5
 
 
 async def case(name: str, usual: int, work: Callable[[int], Awaitable[Figures]]) -> Case:
@@ -36,21 +35,13 @@ async def timed(server: Server, request: Callable[[], Awaitable[float]]) -> Figu
     return {"ms": 1000 * seconds, "megabytes": server.megabytes("VmHWM")}
 
 
-async def commands(bench: Bench, sources: int, prompts: int) -> dict[str, list[Case]]:
-    async def calibrate(count: int) -> Figures:
-        # Names of their own, so that the larger run finds nothing in the cache.
-        rows = {f"{name}_{count}": n for name, n in even_sources(count, SOURCE_ROWS).items()}
-        return bench.calibrate(rows, bench.folder / f"{count}.bundle")
-
+async def commands(bench: Bench, prompts: int) -> dict[str, list[Case]]:
     async def replay(count: int) -> Figures:
         rows = ({"prompt": f"<<honest_0>> {count} {n}", "stream": n // 50} for n in range(count))
         path = write_rows(bench.folder / "traffic.jsonl", rows)
         return bench.command("replay", path, "--bundle", bench.bundle, "--json")
 
-    cases = [await case("`replay`, prompts", prompts, replay)]
-    if sources:
-        cases.append(await case(f"`calibrate`, sources of {SOURCE_ROWS} rows", sources, calibrate))
-    return {"commands": cases}
+    return {"commands": [await case("`replay`, prompts", prompts, replay)]}
 
 
 async def requests(bench: Bench) -> dict[str, list[Case]]:

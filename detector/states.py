@@ -1,6 +1,6 @@
 """What a model gives for a batch of prompts: the last token's states, and values for each token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -60,6 +60,26 @@ class TokenRows(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class StoredBits:
+    """`States.bits` that are too large for memory, and are read one prompt at a time."""
+
+    shape: tuple[int, ...]
+    read: Callable[[int], NDArray[np.uint16]]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | slice | Ints) -> NDArray[np.uint16]:
+        if isinstance(rows, int | np.integer):
+            return self.read(int(rows))
+        chosen = np.arange(len(self))[rows].tolist()
+        bits = np.empty((len(chosen), *self.shape[1:]), np.uint16)
+        for place, row in enumerate(chosen):
+            bits[place] = self.read(row)
+        return bits
+
+
+@dataclass(frozen=True, slots=True)
 class States:
     """Layers count as in transformers: k follows block k, and the last follows the final norm.
 
@@ -68,7 +88,7 @@ class States:
     """
 
     layers: tuple[int, ...]
-    bits: NDArray[np.uint16]  # [prompts, layers, width]
+    bits: NDArray[np.uint16] | StoredBits  # [prompts, layers, width]
     chosen: Ints | None = None  # a subset of `bits`, so that selecting rows copies nothing
     tokens: TokenRows | None = None  # by row of `bits`, if the back end reads every token
 
@@ -103,7 +123,11 @@ class States:
     def pick(self, layers: Sequence[int]) -> Floats:
         """These layers as a new float32 array, [prompts, layers, width]."""
         columns = [self.layers.index(layer) for layer in layers]
-        if self.chosen is None:
+        if isinstance(self.bits, StoredBits):
+            wide = np.empty((len(self), len(columns), self.width), np.uint32)
+            for place, row in enumerate(range(len(self)) if self.chosen is None else self.chosen):
+                wide[place] = self.bits[row][columns]
+        elif self.chosen is None:
             wide = self.bits.take(columns, axis=1).astype(np.uint32)
         else:
             wide = self.bits[self.chosen[:, None], columns].astype(np.uint32)
@@ -111,7 +135,7 @@ class States:
         return wide.view(np.float32)
 
     def finite(self) -> bool:
-        bits = self.bits if self.chosen is None else self.bits[self.chosen]
+        bits = self.bits[slice(None) if self.chosen is None else self.chosen]
         # The exponent is all ones from these values up, without and with the sign bit.
         return bool(bits.view(np.int16).max(initial=0) < 0x7F80 and bits.max(initial=0) < 0xFF80)
 

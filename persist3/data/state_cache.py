@@ -1,6 +1,7 @@
 """Hidden states on disk, keyed by the content of their conversation."""
 
 import hashlib
+import math
 import re
 import sqlite3
 import time
@@ -14,14 +15,16 @@ from typing import Self
 import numpy as np
 import orjson
 import safetensors.numpy
+from numpy.typing import NDArray
 
-from detector.states import States, Tokens
+from detector.states import States, StoredBits, Tokens
 from guards.conversation import Conversation
 from service.backends.base import ModelInfo
 from service.errors import SetupError
 from service.models.reference import PROMPTS, same_model
 
 FORMAT = 2
+MOST_IN_MEMORY = 2**30  # bytes of last-token states; more stay on disk
 _SCHEMA = """
 PRAGMA page_size = 8192;
 PRAGMA journal_mode = WAL;
@@ -66,18 +69,29 @@ class Edition:
     stamp: str  # of the model's files when it was last seen
 
 
-class CachedTokens:
-    """`TokenRows` that stay on disk: together they take gigabytes."""
+class _OnDisk:
+    """Some conversations' rows, which together can take gigabytes. Outlives its `StateCache`."""
 
     def __init__(self, path: Path, edition: int, keys: list[bytes]) -> None:
         self._edition, self._keys = edition, keys
         self._db = sqlite3.connect(path, timeout=120, check_same_thread=False)
         weakref.finalize(self, self._db.close)
 
+    def _blob(self, source: str, row: int) -> bytes:
+        query = f"SELECT {source} WHERE edition = ? AND key = ?"
+        return bytes(self._db.execute(query, (self._edition, self._keys[row])).fetchone()[0])
+
+
+class CachedTokens(_OnDisk):
+    """`TokenRows`."""
+
     def __getitem__(self, row: int, /) -> Tokens:
-        query = "SELECT data FROM tokens WHERE edition = ? AND key = ?"
-        (data,) = self._db.execute(query, (self._edition, self._keys[row])).fetchone()
-        return Tokens(**safetensors.numpy.load(data))
+        return Tokens(**safetensors.numpy.load(self._blob("data FROM tokens", row)))
+
+
+class _CachedBits(_OnDisk):
+    def __getitem__(self, row: int, /) -> NDArray[np.uint16]:
+        return np.frombuffer(self._blob("bits FROM states", row), "<u2")
 
 
 class StateCache:
@@ -179,14 +193,14 @@ class StateCache:
         columns = slice(None) if layers == info.layers else [info.layers.index(n) for n in layers]
         places: dict[bytes, int] = {}
         order = [places.setdefault(content_key(c), len(places)) for c in conversations]
-        bits = np.empty((len(places), len(layers), info.width), np.uint16)
-        query = "SELECT bits FROM states WHERE edition = ? AND key = ?"
+        query = "SELECT 1 FROM states WHERE edition = ? AND key = ?"
         with self._explained():
-            for key, place in places.items():
-                found = self._db.execute(query, (self.edition.id, key)).fetchone()
-                if found is None:
-                    raise KeyError("a conversation's states are not cached")
-                bits[place] = np.frombuffer(found[0], "<u2").reshape(-1, info.width)[columns]
+            if not all(self._db.execute(query, (self.edition.id, k)).fetchone() for k in places):
+                raise KeyError("a conversation's states are not cached")
+            rows = _CachedBits(self.path, self.edition.id, list(places))
+            shape = len(places), len(layers), info.width
+            stored = StoredBits(shape, lambda row: rows[row].reshape(-1, info.width)[columns])
+            bits = stored if 2 * math.prod(shape) > MOST_IN_MEMORY else stored[:]
             query = "SELECT 1 FROM tokens WHERE edition = ? LIMIT 1"
             has_tokens = self._db.execute(query, (self.edition.id,)).fetchone()
         chosen = np.array(order, np.intp) if len(bits) < len(order) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from detector.paper.sources import ENOUGH_ROWS
-from detector.states import States
+from detector.states import States, StoredBits
 from guards.conversation import Conversation, Shape
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded
@@ -24,8 +24,12 @@ class Live:
     states: States
 
     def joined(self, loaded: Loaded) -> Loaded:
-        bits = np.concatenate([loaded.states.bits, self.states.bits])
-        own = np.arange(len(loaded.states.bits), len(bits))
+        given, live = loaded.states.bits, self.states.bits
+        bits = StoredBits(
+            (len(given) + len(live), *given.shape[1:]),
+            lambda row: given[row] if row < len(given) else live[row - len(given)],
+        )
+        own = np.arange(len(given), len(bits))
         chosen = np.concatenate([np.asarray(loaded.states.take(slice(None)).chosen), own])
         states = States(self.states.layers, bits, chosen, loaded.states.tokens)
         return replace(loaded, rows=loaded.rows + self.rows, states=states)
@@ -57,5 +61,5 @@ def read_live(settings: Settings, shapes: tuple[Shape, ...]) -> Live:
         for entry, states in own:
             goal = entry.stream if many else None
             rows.append(Row(entry.id, Conversation((), shape=shape), SOURCE, goal_id=goal))
-            values.append(States.from_floats(layers, states.pick(layers)).bits)
+            values.append(States.from_floats(layers, states.pick(layers)).bits[:])
     return Live(bundle, rows, States(layers, np.concatenate(values)))

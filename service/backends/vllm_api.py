@@ -81,7 +81,7 @@ async def read_each(
     finally:
         for task in tasks:
             task.cancel()
-    return States(rows[0].layers, np.concatenate([row.bits for row in rows]))
+    return States(rows[0].layers, np.concatenate([row.bits[:] for row in rows]))
 
 
 async def states_within(seconds: float, waiting: Awaitable[T]) -> T:

@@ -124,7 +124,7 @@ class Bundle:
         reference = self.reference.pick(self.manifest.layers)
         arrays: dict[str, NDArray[Any]] = {
             "header": np.frombuffer(text, np.uint8),
-            "reference": States.from_floats(self.manifest.layers, reference).bits,
+            "reference": States.from_floats(self.manifest.layers, reference).bits[:],
         }
         for shape, parts in self.parts.items():
             for name, part in parts.items():

@@ -188,4 +188,4 @@ def _extend(
     tokens = Tokens(
         values(own), np.full(len(own), chunk.text, np.int32), encoded.ends, encoded.marks
     )
-    return _Prefix(context, States.from_floats(layers, output.states[-1:]).bits, (tokens,))
+    return _Prefix(context, States.from_floats(layers, output.states[-1:]).bits[:], (tokens,))
