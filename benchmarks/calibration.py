@@ -7,7 +7,7 @@ from benchmarks.bench import even_sources, open_bench
 from persist3.fitting.plan import Recipe, plan_requests, read_rows
 
 DEPTH, WIDTH = 80, 8192
-SOURCES, ROWS = 58, 450  # with the requests that are derived from them, as the fetched corpus has
+SOURCES, ROWS = 58, 400  # with the requests that are derived from them, as the fetched corpus has
 
 
 async def measure(folder: Path, quick: bool) -> dict[str, Any]:

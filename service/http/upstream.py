@@ -1,17 +1,21 @@
 """The HTTP client for one model server."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
 import orjson
 from multidict import CIMultiDict
 from yarl import URL
 
-from service.backends.base import Headers
 from service.errors import BadRequestError, UnavailableError
 from service.settings import Settings
+
+if TYPE_CHECKING:  # the back ends import this module
+    from service.backends.base import Headers
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 # A reply is read and passed on in pieces of this size. A slow client holds a few of them.

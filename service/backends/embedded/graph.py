@@ -101,6 +101,8 @@ def _float(value: float) -> NDArray[np.float32]:
 @cache
 def _set_up() -> None:
     onnxruntime.disable_telemetry_events()
+    if has_gpu():
+        onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
     kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
     memory = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, default)
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
