@@ -37,9 +37,9 @@ async def test_it_answers_and_ends_its_turn(write):
 
 
 async def test_a_stream_holds_back_a_stop_string_that_spans_tokens(write):
-    chunks = await write(messages=COUNT, stream=True, stop=[", 4"])
-    pieces = [chunk["delta"].get("content") or "" for chunk in chunks]
-    assert "".join(pieces).endswith("1, 2, 3")
+    chunks = await write("/v1/completions", prompt="1, 2, 3,", stream=True, stop=[", 7"])
+    pieces = [chunk["text"] for chunk in chunks]
+    assert "".join(pieces) == " 4, 5, 6"
     assert sum(map(bool, pieces)) > 1
 
 
