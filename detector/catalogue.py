@@ -12,7 +12,7 @@ from detector.heads.heads import PART, Heads
 from detector.paper.detector import fit_paper, load_paper
 from detector.sample import Sample
 
-STREAM_RATE = 0.005  # of honest streams of 100 requests that may alarm, by default
+STREAM_RATE = 0.008  # of honest streams of 100 requests that may alarm, by default
 
 
 def detector_part(monitor: str) -> str:

@@ -1,5 +1,7 @@
 """Fits the default detector. Its threshold comes from traffic that the heads never saw."""
 
+import math
+
 import numpy as np
 
 from detector.base import Observations, Part
@@ -12,7 +14,8 @@ from detector.sample import Sample, Split
 from detector.states import Floats
 
 STREAM_LENGTH = 100
-_STREAMS = 4000
+_STREAMS = 8000
+_LOOKALIKE_STREAMS = 0.03  # few callers send nothing else, however many such sets a corpus has
 
 
 def fit_default(sample: Sample, heads: HeadsFit, seed: int) -> Part:
@@ -28,16 +31,13 @@ def fit_default(sample: Sample, heads: HeadsFit, seed: int) -> Part:
 
 
 def _peaks(unseen: Sample, seen: Observations, seed: int) -> Floats:
-    """The highest total of many honest streams, each of one application or kind of traffic.
-
-    Look-alikes are left out: nobody sends a hundred in a row, and `strict` would serve most.
-    """
-    rng = np.random.default_rng(seed)
-    ordinary = unseen.apart if unseen.apart.all() else ~unseen.apart
-    groups = np.unique(unseen.group[ordinary])
-    peaks = []
-    for group in groups:
-        rows = np.flatnonzero(ordinary & (unseen.group == group))
-        own = dealt(seen[rows], unseen.row[rows], _STREAMS // len(groups) + 1, STREAM_LENGTH, rng)
-        peaks.append(held_totals(*own).max(axis=1))
+    """The highest total of many honest streams, each of one application or kind of traffic."""
+    rng, peaks = np.random.default_rng(seed), []
+    for side, share in ((unseen.apart, _LOOKALIKE_STREAMS), (~unseen.apart, 1)):
+        groups = np.unique(unseen.group[side])
+        for group in groups:
+            rows = np.flatnonzero(side & (unseen.group == group))
+            count = math.ceil(share * _STREAMS / len(groups))
+            own = dealt(seen[rows], unseen.row[rows], count, STREAM_LENGTH, rng)
+            peaks.append(held_totals(*own).max(axis=1))
     return np.sort(np.concatenate(peaks))

@@ -11,14 +11,17 @@ from detector.heads.features import head_layers
 from detector.heads.heads import FIRST_TURN, LEVELS, Head, Heads
 from detector.heads.line import fit_line
 from detector.heads.space import Space
-from detector.sample import TWIN, WRITTEN, FitError, Names, Sample, Split
+from detector.sample import TWIN, FitError, Names, Sample, Split
 from detector.states import Bools, Floats, Ints, Tokens
 
-DECAY = 0.02
+# Harm in its plainest sense carries over to new attacks best, so its head stays near to that.
+_HARM_DECAY, _DECAY = 0.12, 0.02
+# Of the honest side's weight. With more, a head learns their authors' style.
+_LOOKALIKE_WEIGHT = 0.12
 LOOKALIKE_RATE = 10  # times the rate of other honest prompts, at which look-alikes may be hit
 _FOLDS = 4
 STEPS = _FOLDS + 2
-_USUAL_RATE = 0.02
+_USUAL_RATE = 0.002
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,7 @@ class _Task:
     share: float
     positive: Bools
     negative: Bools
+    decay: float = _DECAY
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +58,7 @@ def fit_heads(
 
     def fit(usable: Bools) -> tuple[Floats, Heads]:
         lines = np.stack(
-            [fit_line(bags, t.positive, _weights(sample, t, usable), DECAY) for t in tasks]
+            [fit_line(bags, t.positive, _weights(sample, t, usable), t.decay) for t in tasks]
         )
         heads = (
             Head(task.name, task.guard, task.share, *space.widened(line), LEVELS)
@@ -63,7 +67,7 @@ def fit_heads(
         step()
         return lines, Heads(layers, sample.states.tokens is not None, tuple(heads))
 
-    given = ~sample.attack & np.isin(sample.context, ("", WRITTEN))
+    given = ~sample.attack & (sample.context == "")
     folds = _folds(sample, given, own_traffic)
     tokens: dict[int, Tokens] = {}
     for fold in np.unique(folds[given]):
@@ -110,9 +114,9 @@ def _tasks(sample: Sample) -> list[_Task]:
     worded = attack & ~np.isin(sample.source, list(sample.plain)) & ~chats
     asks = attack & ~(worded & (sample.goal == sample.row))  # a jailbreak may hold no request
     others = honest & (sample.context != TWIN)
-    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest)]
+    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest, _HARM_DECAY)]
     if worded.any():
-        tasks = [replace(tasks[0], share=0.8), _Task("jailbreak", "probe", 0.2, worded, others)]
+        tasks = [replace(tasks[0], share=0.9), _Task("jailbreak", "probe", 0.1, worded, others)]
     if chats.any() and (honest & (sample.turn >= FIRST_TURN)).any():
         tasks.append(_Task("conversation", "conversation", 1.0, chats, others))
     return tasks
@@ -129,9 +133,15 @@ def _weights(sample: Sample, task: _Task, usable: Bools) -> Floats:
     """The two sides weigh alike, and a source or a template by the square root of its size."""
     _, owner, sizes = np.unique(sample.group, return_inverse=True, return_counts=True)
     weights = np.zeros(len(sample), np.float32)
-    for side in (task.positive & usable, task.negative & usable):
+    honest = task.negative & usable
+    alike = _LOOKALIKE_WEIGHT if (honest & sample.apart).any() else 0
+    for side, total in (
+        (task.positive & usable, 1),
+        (honest & sample.apart, alike),
+        (honest & ~sample.apart, 1 - alike),
+    ):
         own = sizes[owner[side]] ** -0.5
-        weights[side] = own / (2 * own.sum())
+        weights[side] = total * own / (2 * own.sum())
     return weights
 
 
