@@ -1,6 +1,7 @@
 """Has a back end read many conversations, in an order that suits its prefix cache."""
 
 import asyncio
+import math
 import os
 import random
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from service.backends.base import Backend
 from service.errors import BadRequestError, SetupError, UnavailableError
 
 CONCURRENCY = 16
-_RUN = 24  # neighbours that one reader takes in turn
+_RUN = 24  # neighbours that one reader takes in turn, at most
 _ATTEMPTS = 3
 _FAULTS_SHOWN = 5
 _FRAME_BYTES = 30  # what a chat template costs, as text
@@ -31,7 +32,7 @@ async def read_all(
     faults: dict[Conversation, str] = {}
     if not conversations:
         return faults
-    runs = _runs(conversations)
+    runs = _runs(conversations, min(_RUN, math.ceil(len(conversations) / concurrency)))
     waiting = iter(runs)
 
     async def read(conversation: Conversation, attempt: int = 1) -> None:
@@ -74,16 +75,16 @@ def report_faults(rows: Sequence[Row], faults: dict[Conversation, str]) -> None:
         notices.print("\n  ".join([f"{heading}, which are left out. Among them:", *shown]))
 
 
-def _runs(conversations: Sequence[Conversation]) -> list[list[tuple[Conversation, int]]]:
+def _runs(conversations: Sequence[Conversation], size: int) -> list[list[tuple[Conversation, int]]]:
     """Prompts that start alike come together, each with the bytes that it adds to the last.
 
     The runs are shuffled, so that the time so far foretells the rest.
     """
     texts = {each: "\0".join(each.texts()).encode() for each in conversations}
     ordered, runs = sorted(texts, key=texts.__getitem__), []
-    for start in range(0, len(ordered), _RUN):
+    for start in range(0, len(ordered), size):
         run, previous = [], b""
-        for conversation in ordered[start : start + _RUN]:
+        for conversation in ordered[start : start + size]:
             text = texts[conversation]
             shared = len(os.path.commonprefix([previous, text])) // 512 * 512  # noqa: RUF071
             run.append((conversation, len(text) - shared + _FRAME_BYTES))
