@@ -58,16 +58,17 @@ def test_the_shipped_bundle_chats(tmp_path):
         assert len(chunks) > 3
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
 
-        stopped = ask(client, question, max_tokens=12, stop="is Par", n=2).choices
-        assert [choice.message.content for choice in stopped] == [text.split("is Par")[0]] * 2
-        body = chat_body(question, max_tokens=12, temperature=0, stop_sequences=["Paris", "is Par"])
+        stop = text[text.index("Paris") - 3 :][:6]  # it starts in one token and ends in another
+        stopped = ask(client, question, max_tokens=12, stop=stop, n=2).choices
+        assert [choice.message.content for choice in stopped] == [text.split(stop)[0]] * 2
+        body = chat_body(question, max_tokens=12, temperature=0, stop_sequences=["Paris", stop])
         ended = proxy.http.post("/v1/messages", json=body).json()
-        assert (ended["stop_reason"], ended["stop_sequence"]) == ("stop_sequence", "is Par")
+        assert (ended["stop_reason"], ended["stop_sequence"]) == ("stop_sequence", stop)
         sampled = {"max_tokens": 4, "temperature": 1.5, "top_p": 0.9, "seed": 7}
         assert ask(client, question, **sampled).choices == ask(client, question, **sampled).choices
 
-        with pytest.raises(openai.BadRequestError, match="8192 tokens"):
-            ask(client, "word " * 9000)
+        with pytest.raises(openai.BadRequestError, match="tokens that the model can read"):
+            ask(client, "word " * 40_000)
         with pytest.raises(openai.BadRequestError, match="an image"):
             ask(client, [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}])
 

@@ -122,7 +122,7 @@ async def test_each_dialect_gives_the_same_states_and_its_own_reply(connect, nam
 async def test_states_without_a_reply_are_those_of_a_served_request(connect, name, path):
     request = CHATS[path] | {"stream": False}
     served, *_ = await exchange(connect("vllm"), path, request)
-    found = await connect(name).peek(call_of(path, request), TAPS.get(name, served.layers))
+    found = await connect(name).peek(call_of(path, request), [], TAPS.get(name, TAPS["vllm"]))
     assert cosines(found, served).min() >= 0.999
 
 
