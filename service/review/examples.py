@@ -22,6 +22,7 @@ class Example(Stored):
     stream: str = ""
     credential: str = ""
     scored: Verdict | None = None  # as on the item that it was made from
+    policy: str = ""  # an honest example with one teaches that policy's heads alone
 
     @classmethod
     def of(cls, conversation: Conversation, attack: bool, label: str = "") -> "Example":
@@ -40,6 +41,7 @@ class Example(Stored):
             stream=item.stream.id,
             credential=item.stream.credential,
             scored=item.scored,
+            policy=item.policy,
         )
 
     @property

@@ -36,6 +36,7 @@ class Item(Stored):
     sketch: bytes = b""  # see `grouping`
     ruling: Ruling | None = None
     label: str = ""
+    policy: str = ""  # that the request came under
 
     @property
     def stretch(self) -> Stretch | None:
