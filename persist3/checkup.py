@@ -131,7 +131,7 @@ class Checkup:
         unchecked = f"The bundle {bundle.id} can be compared once the fault above is mended."
         if not BACKENDS[manifest.backend].embedded and "upstream" in self._faulty:
             return self._say("skipped", "model", unchecked)
-        part = {"vllm": "add-on", "pooling": "pooling", "local": "embedded"}[manifest.backend]
+        part = {"vllm": "add-on", "local": "embedded"}.get(manifest.backend, manifest.backend)
         backend, info = None, None
         # The embedded model may have to be downloaded first.
         async with self._checking(part, None if part == "embedded" else settings.deadlines.states):

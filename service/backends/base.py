@@ -7,9 +7,8 @@ from typing import ClassVar, Protocol
 from detector.states import States
 from guards.conversation import Conversation
 from service.dialects.base import Call
+from service.http.headers import Headers as Headers
 from service.settings import Settings
-
-Headers = list[tuple[bytes, bytes]]  # lower-case names, as in ASGI
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,11 @@
 
 from service.dialects.base import Call
 from service.dialects.writing import whole_refusal
+from service.http.headers import Headers
 from service.settings import Refusal
 
 
-def refusal(
-    call: Call, request_id: str, settings: Refusal
-) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
+def refusal(call: Call, request_id: str, settings: Refusal) -> tuple[int, Headers, bytes]:
     if settings.status:
         body = call.dialect.error(settings.status, "content_filter", settings.message)
     else:

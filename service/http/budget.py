@@ -6,10 +6,9 @@ from typing import Self
 
 from starlette.types import Receive
 
-from service.backends.base import Headers
 from service.dialects.json_body import too_large
 from service.errors import BadRequestError
-from service.pipeline.identity import single_header
+from service.http.headers import Headers, single_header
 from service.settings import Settings
 
 _NO_DEADLINE = nullcontext()  # most bodies come with their head, and a timer is not free

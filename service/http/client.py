@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable
 
 from starlette.types import Receive, Scope, Send
 
-from service.backends.base import Headers
 from service.http.budget import Share
 from service.http.connection import ABORT, ARRIVED, LOST
-from service.http.events import EventSplitter, is_event_stream
+from service.http.events import EventSplitter
+from service.http.headers import Headers, is_event_stream
 from service.http.upstream import PIECE_BYTES
 
 JSON = (b"content-type", b"application/json")

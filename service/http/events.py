@@ -10,10 +10,6 @@ from service.dialects.reply_text import UnreadableError
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
 
-def is_event_stream(headers: list[tuple[bytes, bytes]]) -> bool:
-    return dict(headers).get(b"content-type", b"").lower().startswith(b"text/event-stream")
-
-
 class EventSplitter:
     def __init__(self) -> None:
         self.rest = bytearray()

@@ -9,8 +9,8 @@ import orjson
 from multidict import CIMultiDict
 from yarl import URL
 
-from service.backends.base import Headers
 from service.errors import BadRequestError, UnavailableError
+from service.http.headers import Headers
 from service.settings import Settings
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)

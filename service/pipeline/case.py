@@ -11,9 +11,9 @@ from detector.base import Observations, Reading
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from service.backends.base import Headers
 from service.dialects.base import Call
 from service.errors import BadRequestError, Dependency, UnavailableError
+from service.http.headers import Headers
 from service.models.checks import PromptChecks
 from service.pipeline.decision import Cause, Decision, Judgement, Result, SwitchedOff
 from service.pipeline.mode import Mode

@@ -11,11 +11,11 @@ from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from guards.runner import blocking
-from service.backends.base import Headers
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
 from service.dialects.size import parsed_size
 from service.errors import BadRequestError, UnavailableError
+from service.http.headers import Headers
 from service.models.checks import PromptChecks
 from service.offload import LARGE, offload
 from service.pipeline.campaigns import CampaignTracker

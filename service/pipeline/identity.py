@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from guards.conversation import Conversation
-from service.backends.base import Headers
 from service.dialects.base import Call
 from service.dialects.fields import id_too_long
 from service.errors import BadRequestError
+from service.http.headers import Headers, single_header
 from service.settings import Settings
 from service.store.base import MARK_SIZE, Stream
 
@@ -20,13 +20,6 @@ def credential_of(headers: Headers) -> bytes:
     given = single_header(headers, b"authorization") or single_header(headers, b"x-api-key")
     scheme, _, key = given.partition(b" ")
     return key.strip() if scheme.lower() == b"bearer" else given
-
-
-def single_header(headers: Headers, name: bytes) -> bytes:
-    values = [value for key, value in headers if key == name]
-    if len(values) > 1:  # we might read one and the upstream another
-        raise BadRequestError(f"The header {name.decode()} is given more than once.")
-    return values[0].strip() if values else b""
 
 
 class Identity:

@@ -7,13 +7,14 @@ from typing import Any
 
 from guards.base import Verdict
 from guards.runner import ActiveGuard
-from service.backends.base import Headers, Reply
+from service.backends.base import Reply
 from service.dialects.base import Call
 from service.dialects.fields import unsupported
 from service.dialects.refusal import refusal
 from service.dialects.reply_text import UnreadableError
 from service.errors import BadRequestError, UnavailableError
-from service.http.events import EventSplitter, event_payload, is_event_stream, parse_payload
+from service.http.events import EventSplitter, event_payload, parse_payload
+from service.http.headers import Headers, is_event_stream
 from service.pipeline.mode import Mode
 from service.replies.inspection import Inspection
 from service.settings import Settings

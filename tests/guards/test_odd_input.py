@@ -7,9 +7,9 @@ from guards.base import GuardError
 from guards.conversation import Conversation, Message
 from guards.runner import AFTERWARDS_AT_ONCE, PromptGuards
 from guards.settings import GuardSettings
+from guards.text import surprise
 from guards.text.odd_input import ODD_EXAMPLE, oddness
 from persist3.fitting.text_guards import fit_text_guards
-from service.backends import surprise
 from tests.guards.judge_server import serving, started
 
 
