@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from service.errors import BadRequestError, UnavailableError
+from service.http.headers import Headers
 from service.settings import Settings
 
 if TYPE_CHECKING:  # the back ends import this module
