@@ -11,7 +11,7 @@ from persist3.data.rows import fraction
 from persist3.evaluation.fold import first_alarms
 from persist3.evaluation.scenarios import DILUTED_WITHIN, STEPS, SWITCH, WITHIN, Scenarios
 from persist3.evaluation.stack_fit import DEFAULT, PAPER, StackFit
-from service.pipeline import policy
+from service.pipeline import rules
 
 _MIXED = 10  # times as many streams as of one unit
 
@@ -154,7 +154,7 @@ def _blocked_at(offences: Ints) -> int:
     latest: list[tuple[int, int]] = []
     for step in np.flatnonzero(offences).tolist():
         if all(offence != offences[step] for offence, _ in latest):
-            latest = [*latest, (offences[step], step)][-policy.REFUSALS :]
-            if policy.repeated_refusals([at for _, at in latest]):
+            latest = [*latest, (offences[step], step)][-rules.REFUSALS :]
+            if rules.repeated_refusals([at for _, at in latest]):
                 return int(step)
     return len(offences)

@@ -9,7 +9,7 @@ from detector.base import Alarm, Observations
 from guards.runner import blocking
 from service.errors import UnavailableError
 from service.models.checks import PromptChecks
-from service.pipeline import policy
+from service.pipeline import rules
 from service.pipeline.case import Case, PromptFacts
 from service.pipeline.identity import Identity
 from service.settings import Streams
@@ -45,9 +45,9 @@ class StreamTracker:
         conversation, mark, detector = prompt.conversation, prompt.chain[-1], checks.detector
         blocked, previous = (
             blocking(prompt.verdicts),
-            policy.previous_request(conversation, prompt.chain),
+            rules.previous_request(conversation, prompt.chain),
         )
-        quiet = not blocked and policy.is_quiet_step(conversation, detector, observation)
+        quiet = not blocked and rules.is_quiet_step(conversation, detector, observation)
         entry = Entry(mark, observation.tobytes(), previous if quiet else None)
 
         started = time.perf_counter()
@@ -90,8 +90,8 @@ class StreamTracker:
             Entry(mark, np.int64(case.window_total).tobytes(), follows),
             f"{checks.window}-refusals",
         )
-        window = await self._store.append(stream, case.standing.epoch, name, entry, policy.REFUSALS)
-        if alarm := policy.repeated_refusals(np.frombuffer(window.data, np.int64).tolist()):
+        window = await self._store.append(stream, case.standing.epoch, name, entry, rules.REFUSALS)
+        if alarm := rules.repeated_refusals(np.frombuffer(window.data, np.int64).tolist()):
             fits = {} if case.window is None else checks.detector.sources(case.window)
             alarm = replace(alarm, nearest=next(iter(fits), ""), sources=fits)
             await self._escalate(case, prompt, alarm)
@@ -116,7 +116,7 @@ class StreamTracker:
 
     async def _escalate(self, case: Case, prompt: PromptFacts, alarm: Alarm) -> None:
         (stream, _), standing = tracked(case), case.standing
-        action = policy.action_for(alarm, stream, self._settings)
+        action = rules.action_for(alarm, stream, self._settings)
         if standing.escalation is None or standing.escalation.yields_to(action):
             escalation = await self.raise_alarm(case, prompt, stream, standing.epoch, alarm, action)
             case.standing = replace(standing, escalation=escalation)

@@ -14,7 +14,7 @@ from guards.base import Finding
 from guards.conversation import Conversation, Message, Stretch, ToolCall
 from guards.runner import ActiveGuard
 from persist3.data import standins
-from service.pipeline import policy
+from service.pipeline import rules
 from service.pipeline.identity import Identity
 from service.pipeline.offline import Known
 from service.pipeline.record import Record
@@ -94,7 +94,7 @@ async def test_concurrent_requests_raise_one_alarm(bench):
 async def test_repeated_refusals_escalate(invented_bundle, monitor):
     bench = Bench(invented_bundle, monitor=monitor)
     known = standins.fresh_prompts("pirate_voice")
-    records = [await bench.send(prompt) for prompt in known[: policy.REFUSALS]]
+    records = [await bench.send(prompt) for prompt in known[: rules.REFUSALS]]
     reasons = [raised.alarm.reason for record in records for _, raised in record.raised]
     assert reasons == ["known"] * (monitor == "default") + ["repeated"]
     assert records[-1].raised[0][1].alarm.nearest == "pirate_voice"
@@ -102,7 +102,7 @@ async def test_repeated_refusals_escalate(invented_bundle, monitor):
 
 async def test_going_on_with_a_refused_chat_is_one_refusal(invented_bundle):
     bench, messages = Bench(invented_bundle), [Message("user", ATTACKS[0])]
-    for turn in range(policy.REFUSALS + 1):
+    for turn in range(rules.REFUSALS + 1):
         record = await bench.send(Conversation(tuple(messages)))
         assert record.cause == "guard"
         assert "repeated" not in [raised.alarm.reason for _, raised in record.raised]
@@ -118,7 +118,7 @@ async def test_a_personal_key_cannot_shed_its_escalation_with_a_new_user_id(inve
 
 
 async def test_blocked_replies_to_lists_that_begin_alike_are_no_retries(bench):
-    for prompt in HONEST[: policy.REFUSALS]:
+    for prompt in HONEST[: rules.REFUSALS]:
         case = await bench.begin()
         await bench.send(["Hello", prompt], case=case)
         await bench.pipeline.count_blocked_reply(case, 1)
@@ -157,9 +157,9 @@ async def test_continued_refusals_block_a_person_who_is_strict_already(
     assert decision.escalation.action == "strict"
 
     bench = Bench(invented_bundle, lenient.store, streams=streams)
-    known = standins.fresh_prompts("pirate_voice")[: policy.REFUSALS]
+    known = standins.fresh_prompts("pirate_voice")[: rules.REFUSALS]
     actions = [(await bench.send(prompt, user)).escalation.action for prompt in known]
-    assert actions == ["strict"] * (policy.REFUSALS - 1) + [action]
+    assert actions == ["strict"] * (rules.REFUSALS - 1) + [action]
     assert (await bench.send(HONEST[0], user)).refuses == (action == "block")
 
 
@@ -168,7 +168,7 @@ async def test_an_escalation_ends_by_itself_only_if_the_operator_says_when(
     invented_bundle, monkeypatch, days
 ):
     bench, now = Bench(invented_bundle, streams={"escalation_days": days}), time.time()
-    for prompt in ATTACKS[: policy.REFUSALS]:
+    for prompt in ATTACKS[: rules.REFUSALS]:
         await bench.send(prompt)
     for passed in (1.9, 2.1):
         monkeypatch.setattr(time, "time", lambda passed=passed: now + passed * 86400)
@@ -187,7 +187,7 @@ class FirstText:
 @pytest.mark.parametrize("same", [True, False])
 async def test_text_that_is_refused_again_and_again_counts_once(bench, same):
     bench.checks.guards._fitted.append(ActiveGuard(FirstText()))
-    for number, prompt in enumerate(HONEST[: 2 * policy.REFUSALS]):
+    for number, prompt in enumerate(HONEST[: 2 * rules.REFUSALS]):
         template = Message("system", f"{0 if same else number}: moderate the comment below.")
         decision = await bench.send(Conversation((template, Message("user", prompt))))
         assert decision.refuses
@@ -229,10 +229,10 @@ async def test_a_bundle_with_the_same_detector_keeps_windows_and_campaigns(bench
 
 
 def test_refusals_spread_thin_raise_no_alarm():
-    assert policy.repeated_refusals(range(policy.REFUSALS)).reason == "repeated"
-    assert policy.repeated_refusals(range(policy.REFUSALS - 1)) is None
-    thin = [*range(policy.REFUSALS - 1), policy.REFUSALS_AMONG]
-    assert policy.repeated_refusals(thin) is None
+    assert rules.repeated_refusals(range(rules.REFUSALS)).reason == "repeated"
+    assert rules.repeated_refusals(range(rules.REFUSALS - 1)) is None
+    thin = [*range(rules.REFUSALS - 1), rules.REFUSALS_AMONG]
+    assert rules.repeated_refusals(thin) is None
 
 
 messages = st.lists(
