@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Literal, NamedTuple, cast
 
@@ -37,7 +37,12 @@ GUARDS = {
 class LoadedGuards(ABC):
     """The models of the guards that are on. Offline jobs see no replies, and load less."""
 
-    def __init__(self, settings: GuardSettings, replies: bool = False) -> None:
+    def __init__(
+        self, settings: GuardSettings, replies: bool = False, others: Sequence["LoadedGuards"] = ()
+    ) -> None:
+        """`others` start before these and close with them, and lend the models that are alike."""
+        self._others = others
+        self._lent: set[str] = set()
         self.loaded = False
         self.models: dict[str, GuardModel] = {}
         self.closing = AsyncExitStack()
@@ -68,7 +73,7 @@ class LoadedGuards(ABC):
         await self.load()
         for name, model in self.models.items():
             try:
-                if model.self_test:
+                if model.self_test and name not in self._lent:
                     await asyncio.wait_for(model.self_test(), SELF_TEST_SECONDS)
             except (GuardError, TimeoutError) as error:
                 why = str(error) or f"no answer in {SELF_TEST_SECONDS} s"
@@ -76,9 +81,21 @@ class LoadedGuards(ABC):
 
     async def load(self) -> None:
         for name in self._wanted:
-            if name not in self.models:
+            if name in self.models:
+                continue
+            alike = (each for each in self._others if each._recipe(name) == self._recipe(name))
+            if lender := next((each for each in alike if name in each.models), None):
+                self._lent.add(name)
+                self.models[name] = lender.models[name]
+            else:
                 self.models[name] = await GUARDS[name].load(self._settings, self)
         self.loaded = True
 
     async def close(self) -> None:
         await self.closing.aclose()
+
+    def _recipe(self, name: str) -> object:
+        """All that a guard's model is loaded from. The runner applies the other settings."""
+        section = getattr(self._settings, name)
+        trusted = self._settings.trusted if GUARDS[name].stage == "text" else None
+        return section.model_dump(exclude={"action", "deadline", "share", "cascade"}), trusted

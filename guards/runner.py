@@ -80,6 +80,7 @@ class PromptGuards:
     ) -> None:
         if loaded and not loaded.loaded:
             raise RuntimeError("The guards' load() comes first, or they would be left out")
+        self.trusted = settings.trusted
         self.off = why_off(parts, settings)
         fitted = load_guards(parts, settings)
         self.layers = tuple(sorted({layer for guard in fitted.values() for layer in guard.layers}))

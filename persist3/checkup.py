@@ -15,7 +15,7 @@ from service.errors import BadRequestError, SetupError, UnavailableError
 from service.http.upstream import Upstream
 from service.models.bundle import Bundle
 from service.models.checks import open_checks
-from service.models.guard_models import GuardModels
+from service.models.guard_models import models_by_policy
 from service.models.registry import load_bundles
 from service.models.served import check_match
 from service.review.bundles import Bundles
@@ -154,15 +154,17 @@ class Checkup:
         return None
 
     async def _guards(self, bundles: dict[str, Bundle]) -> None:
-        models = GuardModels(self._settings.guards, replies=True)
+        by_policy = models_by_policy(self._settings)
+        off: dict[str, str] = {}
         try:
-            await models.start()
-            off: dict[str, str] = {}
-            for bundle in bundles.values():
-                for checks in open_checks(bundle, self._settings, models).values():
-                    off |= checks.guards.off
+            for policy, models in by_policy.items():
+                await models.start()
+                for bundle in bundles.values():
+                    for checks in open_checks(bundle, self._settings, models, policy).values():
+                        off |= checks.guards.off
         finally:
-            await models.close()
+            for models in by_policy.values():
+                await models.close()
         self._say("ok", "guards", "Those that are on load, and pass their self-tests.")
         for guard, why in off.items():
             self._say("skipped", "guards", f"{guard} is off: {why}")
@@ -178,6 +180,9 @@ class Checkup:
         for name, effect in unsafe.items():
             if getattr(self._settings, name):
                 self._say("warning", "settings", f"`{name}` is on, so {effect}.")
+        for name, policy in self._settings.policies.items():
+            if policy.mode in ("shadow", "off"):
+                self._say("warning", "settings", f"The policy {name} has the mode {policy.mode}.")
 
     @asynccontextmanager
     async def _checking(self, part: str, patience: float | None = None) -> AsyncIterator[None]:

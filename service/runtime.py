@@ -33,6 +33,8 @@ class Runtime:
         self.controls = Controls(self.store)
         self.models = ModelRegistry(settings, self.controls, Bundles(self.store))
         self.pipeline = Pipeline(settings, self.store)
+        for policy in self.pipeline.policies.all[1:]:
+            telemetry.expect(policy)
         self.budget = Budget(settings)
         self.upstream = Upstream(settings.upstream, settings) if settings.upstream else None
         self._recorder = Recorder(settings, self.store)

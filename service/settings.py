@@ -1,5 +1,6 @@
 """Every setting. A flag wins over a `PERSIST3_*` variable, which wins over the TOML file."""
 
+import hashlib
 import os
 import re
 import tomllib
@@ -38,6 +39,16 @@ from service.variables import PREFIX, Unknown, find_unknown, from_kubernetes
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_DIGEST = re.compile("[0-9a-f]{64}")
+_POLICY_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
+MOST_POLICIES = 100
+_STREAMS_OF_A_POLICY = (
+    "personal_action",
+    "shared_action",
+    "false_alarm_rate",
+    "route_to",
+    "escalation_days",
+)
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -112,6 +123,43 @@ class Refusal(Section):
     status: Annotated[int, Field(ge=400, le=499)] | None = None  # an HTTP error, not a reply
 
 
+class Policy(Section):
+    """What differs for some keys. Whatever it leaves out is as for the whole server."""
+
+    keys: list[str]
+    mode: Literal["enforce", "shadow", "off"] | None = None
+    campaigns: bool = True  # its prompts count towards campaigns, and campaigns refuse them
+    fail_open: bool | None = None
+    allow_unread: bool | None = None
+    # `Settings.under` checks these, once they are laid over the server's tables.
+    streams: dict[str, Any] = Field(default_factory=dict)
+    guards: dict[str, Any] = Field(default_factory=dict, repr=False)  # which may hold secrets
+    refusal: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("keys")
+    @classmethod
+    def _digests(cls, keys: list[str]) -> list[str]:
+        digests = [key.strip().lower() for key in keys]
+        if not all(map(_DIGEST.fullmatch, digests)):
+            raise ValueError("expected each key's SHA-256 in hex: printf %s KEY | sha256sum")
+        if hashlib.sha256().hexdigest() in digests:
+            raise ValueError("one is the SHA-256 of nothing, which would match keyless requests")
+        return digests
+
+    @field_validator("streams")
+    @classmethod
+    def _not_of_the_store(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if others := sorted(set(given) - set(_STREAMS_OF_A_POLICY)):
+            raise ValueError(f"a policy can set {', '.join(_STREAMS_OF_A_POLICY)}, not {others[0]}")
+        return given
+
+
+def _laid_over(below: object, above: object) -> object:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+
+
 def _user_folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "persist3"
 
@@ -126,6 +174,7 @@ class Settings(BaseSettings):
     admin_host: str = "127.0.0.1"
     admin_port: Port = 8081
     admin_token: SecretStr | None = None
+    gateway_token: SecretStr | None = None  # for the gateways' routes, and no other
     workers: PositiveInt = 1
     data_dir: Place = Field(default_factory=lambda: _user_folder("XDG_DATA_HOME", ".local/share"))
     cache_dir: Place = Field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
@@ -152,17 +201,49 @@ class Settings(BaseSettings):
     refusal: Refusal = Refusal()
     guards: GuardSettings = GuardSettings()
     review: ReviewSettings = ReviewSettings()
+    policies: Annotated[dict[str, Policy], Field(max_length=MOST_POLICIES)] = {}
 
     @field_validator("bundle", mode="before")
     @classmethod
     def _one_or_more(cls, paths: object) -> object:
         return paths.split(os.pathsep) if isinstance(paths, str) else paths
 
-    @field_validator("admin_token", "redis", "upstream_key", "worker_secret", mode="before")
+    @field_validator(
+        "admin_token", "gateway_token", "redis", "upstream_key", "worker_secret", mode="before"
+    )
     @classmethod
     def _trimmed(cls, secret: object) -> object:
         """One that was read from a file often ends in a line break."""
         return secret.strip() or None if isinstance(secret, str) else secret
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.gateway_token and self.gateway_token == self.admin_token:
+            raise ValueError("gateway_token: it must differ from `admin_token`")
+        owners: dict[str, str] = {}
+        for name, policy in self.policies.items():
+            if not _POLICY_NAME.fullmatch(name):
+                raise ValueError("policies: a name is up to 64 letters, digits, `-` and `_`")
+            for key in policy.keys:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"policies.{name}.keys: one is also in {owners[key]}")
+            self.under(name)
+        return self
+
+    def under(self, name: str) -> "Settings":
+        """The settings as they are for one policy's keys."""
+        policy = self.policies[name]
+        own = policy.model_dump(include={"fail_open", "allow_unread"}, exclude_none=True)
+        if policy.mode:
+            own["shadow"] = policy.mode == "shadow"
+        for table in ("streams", "guards", "refusal"):
+            section: Section = getattr(self, table)
+            merged = _laid_over(section.model_dump(exclude_unset=True), getattr(policy, table))
+            try:
+                own[table] = section.model_validate(merged)
+            except ValidationError as error:
+                raise ValueError(_faults(error, "policies", name, table)) from None
+        return self.model_copy(update=own)
 
 
 def unknown_variables() -> list[Unknown]:
@@ -192,18 +273,22 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     try:
         layered = Layered(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        # Without the values, which may be secrets.
-        faults = (_fault(each["loc"], each["type"], each["msg"]) for each in error.errors())
-        raise SetupError("Bad settings. " + "; ".join(faults)) from None
+        raise SetupError(f"Bad settings. {_faults(error)}") from None
     except SettingsError as error:
         raise SetupError(f"Bad settings: {error}. A list or table is written as JSON.") from None
     return Settings.model_construct(**dict(layered))
 
 
+def _faults(error: ValidationError, *within: str) -> str:
+    """Without the values, which may be secrets."""
+    return "; ".join(_fault((*within, *e["loc"]), e["type"], e["msg"]) for e in error.errors())
+
+
 def _fault(where: tuple[int | str, ...], kind: str, message: str) -> str:
     if kind == "extra_forbidden":
         message = "there is no such setting"
-    return f"{'.'.join(map(str, where))}: {message.removeprefix('Value error, ')}"
+    message = message.removeprefix("Value error, ")
+    return f"{'.'.join(map(str, where))}: {message}" if where else message
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

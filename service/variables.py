@@ -33,6 +33,8 @@ def find_unknown(environment: Mapping[str, str], settings: type[BaseModel]) -> l
     found = []
     for name, value in sorted(environment.items()):
         key = name.upper().removeprefix(PREFIX)
+        if key.startswith("POLICIES__"):  # the operator names these, and the settings check them
+            continue
         if key != name.upper() and value and key not in known and not from_kubernetes(name, value):
             meant = _nearest(key, known)
             found.append(Unknown(name, meant and PREFIX + meant))

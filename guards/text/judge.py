@@ -15,7 +15,8 @@ from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
 from guards.loading import Endpoint, GuardModel, Resources
 from guards.settings import GuardSettings, JudgeSettings
-from guards.text.reader import TextGuard, TextReader, pieces, without_trusted
+from guards.text.reader import TextGuard, TextReader, pieces
+from guards.trusted import without_trusted
 
 Turn = tuple[str, str]  # "user" or "assistant", and the text
 

@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from detector.base import Part
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
 from guards.settings import TextGuardSettings
+from guards.trusted import without_trusted
 
 OVERLAP = 400  # characters, so that a sentence on a boundary is whole in one piece
 AT_ONCE = 4  # pieces of one request, so that a huge one cannot crowd out the others
@@ -40,17 +41,6 @@ def pieces(text: str, size: int) -> Iterator[str]:
 
 def _starts(text: str, size: int) -> range:
     return range(0, max(len(text) - OVERLAP, 1), size - OVERLAP)
-
-
-def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conversation:
-    kept = tuple(
-        message
-        for message in conversation.messages
-        if message.role != "system" or message.whole_text().strip() not in trusted
-    )
-    unspaced = {"".join(text.split()) for text in trusted} if conversation.glued else ()
-    glued = tuple(text for text in conversation.glued if "".join(text.split()) not in unspaced)
-    return replace(conversation, messages=kept, glued=glued)
 
 
 class TextReader:

@@ -77,13 +77,15 @@ def shadow(
     if as_json:
         return print_json(report)
     if not report["requests"]:
-        return print("The report is empty: it counts the requests of `persist3 serve --shadow`.")
+        return print("The report is empty: it no request has been seen in shadow mode.")
     refused, unchecked = (report["decisions"].get(name, 0) for name in ("refused", "unchecked"))
     print(
         f"Since {utc(report['since'])}: {refused:,} of {report['requests']:,} requests "
         f"({refused / report['requests']:.2%}) would have been refused, "
         f"in {report['total']:,} streams. {unchecked:,} could not be checked.\n"
     )
+    for name, counts in sorted(report["policies"].items()):
+        print(f"The policy {name}: {counts.get('refused', 0):,} of {sum(counts.values()):,}.")
     rows = (
         (s["id"], s["refused"], ", ".join(s["reasons"]), key_of(s), s["user"])
         for s in report["data"]

@@ -197,7 +197,7 @@ async def shadow_report(ops: Ops, offset: Offset = 0, limit: Limit = 100) -> sch
 
 @router.delete("/shadow")
 async def reset_shadow(ops: Ops, actor: Actor) -> schemas.ShadowReport:
-    """Start the report afresh. A server in shadow mode also releases its streams."""
+    """Start the report afresh. Streams that are now in shadow mode are released."""
     await ops.reset_shadow(actor)
     return await views.shadow_report(ops, 0, 1)
 

@@ -29,13 +29,20 @@ _KEY = "credential", "key_name"
 _COLUMNS: dict[Subject, tuple[str, ...]] = {
     "items": (
         *("id", "at", "request_id", "stream", "model", "shadow", "severity", "hits", "ruling"),
-        *("label", "user", *_PROMPT, *_KEY, "scored", "excerpt"),
+        *("label", "user", *_PROMPT, *_KEY, "scored", "excerpt", "policy"),
     ),
-    "enrolled": ("id", "source", "kind", "stream", *_PROMPT),  # in the form of a prompt set
+    "enrolled": (
+        "id",
+        "source",
+        "kind",
+        "stream",
+        *_PROMPT,
+        "policy",
+    ),  # in the form of a prompt set
     "alarms": (*schemas.Escalation.model_fields, "stream", "shadow", "user", *_KEY, "stands"),
     "shadow": (
         *("id", "credential", "personal", "user", "refused", "causes", "last_at"),
-        *("key_name", "reasons"),
+        *("key_name", "reasons", "policy"),
     ),
     "audit": ("id", "at", "actor", "action", "target", "detail", "user", *_KEY),
 }

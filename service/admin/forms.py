@@ -275,8 +275,8 @@ async def switch(ops: Ops, actor: Actor, form: Form) -> Response:
 async def reset_shadow(ops: Ops, actor: Actor, form: Form) -> Response:
     if not form.confirmed:
         warning = "The report’s counts and rows are deleted for good."
-        if ops.settings.shadow:
-            escalations = count((await ops.store.counts()).escalated, "shadow escalation")
+        if shadow := ops.modes.shadow:
+            escalations = count((await shadow.counts()).escalated, "shadow escalation")
             warning += f" This also releases {escalations}."
         return form.ask("Start the report afresh?", warning, "Start afresh")
     await ops.reset_shadow(actor, form.read(ResetShadow).seen)

@@ -108,6 +108,8 @@ class Caller(Answer):
     personal: bool
     user: str | None
     key_name: str = ""
+    policy: str = ""
+    """That its key came under at its latest request. Empty for none."""
 
 
 class State(Answer):
@@ -162,6 +164,7 @@ class Item(Answer):
     stream: Caller
     model: str
     shadow: bool
+    policy: str
     severity: Severity
     hits: list[Verdict]
     scored: Verdict | None
@@ -193,6 +196,8 @@ class Enrolled(Answer):
     id: str
     at: float
     attack: bool
+    policy: str
+    """An honest prompt with one is taught for that policy alone."""
     label: str
     stream: str
     caller: Caller | None
@@ -235,6 +240,7 @@ class Request(Answer):
     model: str
     bundle: str
     shadow: bool
+    policy: str
     decision: Result
     cause: Cause | None
     reason: str
@@ -272,6 +278,7 @@ class Screened(Answer):
 class Key(Answer):
     id: str
     name: str
+    policy: str = ""
     streams: int
     """In this server's mode."""
     switch: Switch | None
@@ -290,6 +297,8 @@ class ShadowReport(Listing[Refused]):
     since: float | None
     requests: int
     decisions: dict[str, int]
+    policies: dict[str, dict[str, int]]
+    """The part of `decisions` that each policy has."""
 
 
 class Hour(Answer):
@@ -300,6 +309,7 @@ class Hour(Answer):
 
 class Status(Answer):
     shadow: bool
+    policies: dict[str, Literal["enforce", "shadow", "off"]]
     problems: list[str]
     streams: int
     escalated: int

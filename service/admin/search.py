@@ -61,9 +61,14 @@ async def keys(
         return key not in off, not names.get(key), -counts.get(key, 0), key
 
     first = await asyncio.to_thread(heapq.nsmallest, offset + limit, ids, key=place)
+    policies = await ops.modes.policies(first[offset:])
     rows = [
         schemas.Key(
-            id=key, name=names.get(key, ""), streams=counts.get(key, 0), switch=off.get(key)
+            id=key,
+            name=names.get(key, ""),
+            policy=policies[key].name,
+            streams=counts.get(key, 0),
+            switch=off.get(key),
         )
         for key in first[offset:]
     ]
@@ -76,7 +81,8 @@ async def key(ops: ServerOperations, credential: str) -> schemas.Key:
         raise not_found("key")
     streams = (await ops.store.credentials()).get(credential, 0)
     name = (await ops.keys.names([credential])).get(credential, "")
-    return schemas.Key(id=credential, name=name, streams=streams, switch=switch)
+    policy = (await ops.modes.policies([credential]))[credential].name
+    return schemas.Key(id=credential, name=name, policy=policy, streams=streams, switch=switch)
 
 
 async def _page(

@@ -81,10 +81,8 @@ async def refused_rows(ops: ServerOperations, rows: Sequence[Refused]) -> list[s
 async def streams(
     ops: ServerOperations, escalated: bool, offset: int, limit: int
 ) -> Listing[schemas.Stream]:
-    found = [info.stream for info in await ops.store.streams(escalated, offset, limit)]
-    counts = await ops.store.counts()
-    total = counts.escalated if escalated else counts.streams
-    return listing(await stream_rows(ops, found), offset, limit, total)
+    found, total = await ops.modes.page(escalated, offset, limit)
+    return listing(await stream_rows(ops, [info.stream for info in found]), offset, limit, total)
 
 
 async def stream(ops: ServerOperations, stream_id: str) -> schemas.Stream:
@@ -171,17 +169,19 @@ async def shadow_report(ops: ServerOperations, offset: int, limit: int) -> schem
         since=await ops.shadow_start(),
         requests=decisions.total(),
         decisions=decisions,
+        policies={each.id: each.counts async for each in ops.traffic.policies.walk()},
     )
 
 
 async def status(ops: ServerOperations) -> schemas.Status:
-    runtime, shadow, counts = ops.runtime, ops.settings.shadow, await ops.store.counts()
+    runtime, shadow = ops.runtime, ops.settings.shadow
     orders = await runtime.controls.poll()
     return schemas.Status(
         shadow=shadow,
+        policies={each.name: each.mode.name for each in runtime.pipeline.policies.all[1:]},
         problems=runtime.problems(),
-        streams=counts.streams,
-        escalated=counts.escalated,
+        streams=(await ops.modes.page(False, 0, 1))[1],
+        escalated=(await ops.modes.page(True, 0, 1))[1],
         waiting=await ops.items.queue.count(),
         rulings=await ops.examples.count(),
         enrolled=min((prompts_taught(b.manifest) for b in runtime.bundles.values()), default=0),
@@ -227,7 +227,8 @@ async def enrolment(ops: ServerOperations) -> schemas.Run | None:
 async def _named(ops: ServerOperations, streams: Iterable[Stream]) -> dict[Stream, schemas.Caller]:
     distinct = set(streams)
     names = await ops.keys.names(stream.credential for stream in distinct)
-    return {stream: caller_of(stream, names) for stream in distinct}
+    policies = await ops.modes.policies(stream.credential for stream in distinct)
+    return {stream: caller_of(stream, names, policies) for stream in distinct}
 
 
 async def _callers(ops: ServerOperations, ids: Iterable[str]) -> dict[str, schemas.Caller]:

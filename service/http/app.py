@@ -57,9 +57,9 @@ class _Request:
         self, runtime: Runtime, share: Share, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._runtime = runtime
-        self._settings = runtime.settings
         self._pipeline = runtime.pipeline
         self._case = runtime.pipeline.begin(scope["headers"], share.hold)
+        self._settings = self._case.policy.settings
         self._share = share
         self._client = Client(scope, receive, send, self._case.id)
         self._source = Forwarding(runtime.settings, runtime.models, self._case)
@@ -105,7 +105,7 @@ class _Request:
         return None
 
     async def _generate(self, dialect: Dialect, raw: bytes) -> None:
-        case, guards = self._case, self._runtime.models.reply_guards
+        case = self._case
         decision = await self._pipeline.check_body(dialect, raw, case, self._source)
         if self._client.left:
             return None
@@ -114,7 +114,8 @@ class _Request:
             return await self._client.answer(*refusal(call, case.id, self._settings.refusal))
         # There is no reply yet if the request is served without its checks.
         reply = self._source.reply or await self._forward(dialect.path, call.raw if call else raw)
-        if call and guards and not case.ended:
+        guards = self._runtime.models.reply_guards(case.policy.name)
+        if call and guards and case.mode.checking and not case.ended:
             on_block = partial(self._pipeline.count_blocked_reply, case)
             reply = self._checked = CheckedReply(
                 reply, call, case.id, guards, self._settings, on_block, case.hold

@@ -1,7 +1,7 @@
 """Everything fitted for one model, in one safetensors file with a JSON header."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -65,6 +65,17 @@ class Bundle:
     @property
     def taps(self) -> Taps:
         return Taps(self.manifest.layers, self.token_heads)
+
+    def for_policy(self, policy: str) -> "Bundle":
+        """With the heads that were taught this policy's honest examples, if there are any."""
+        name = f"{HEADS}.{policy}"
+        if not any(name in parts for parts in self.parts.values()):
+            return self
+        parts = {
+            shape: own | {HEADS: own[name]} if name in own else own
+            for shape, own in self.parts.items()
+        }
+        return replace(self, parts=parts)
 
     def to_bytes(self) -> bytes:
         arrays = self._arrays()

@@ -29,9 +29,11 @@ class PromptChecks:
 
 
 def open_checks(
-    bundle: Bundle, settings: Settings, models: GuardModels | None = None
+    bundle: Bundle, settings: Settings, models: GuardModels | None = None, policy: str = ""
 ) -> dict[Shape, PromptChecks]:
-    checks = {}
+    if policy:
+        settings = settings.under(policy)
+    checks, bundle_id, bundle = {}, bundle.id, bundle.for_policy(policy)
     for shape, parts in bundle.parts.items():
         part = parts.get(detector_part(settings.monitor))
         if part is None:
@@ -47,14 +49,14 @@ def open_checks(
             detector.decide(detector.observe(_example(bundle)))
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise SetupError(
-                f"This release cannot read the parts of the bundle {bundle.id} ({error!r}). "
+                f"This release cannot read the parts of the bundle {bundle_id} ({error!r}). "
                 "Make a new one with `persist3 calibrate`."
             ) from error
         purpose = f"{shape} {settings.monitor}"
         window = window_name(f"{bundle.manifest.model} {purpose}", _digest(purpose, part))
         checks[shape] = PromptChecks(
             bundle.manifest.model,
-            bundle.id,
+            bundle_id,
             window,
             detector,
             guards,

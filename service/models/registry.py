@@ -3,16 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from guards.runner import ActiveGuard, reply_guards
 from service.backends import BACKENDS, open_backend
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.models.bundle import SHIPPED, Bundle
-from service.models.guard_models import GuardModels
+from service.models.guard_models import models_by_policy
 from service.models.served import ServedModel, check_match
 from service.pipeline.decision import SwitchedOff
-from service.pipeline.mode import Mode
 from service.review.bundles import Bundles
 from service.review.controls import Controls
 from service.settings import Settings
@@ -25,10 +24,9 @@ RETRY_SECONDS = 30  # for a stored bundle that could not be used: it may have be
 class ModelRegistry:
     def __init__(self, settings: Settings, controls: Controls, versions: Bundles) -> None:
         self.served: dict[str, ServedModel] = {}
-        self.guard_models = GuardModels(settings.guards, replies=True)
-        self.reply_guards: list[ActiveGuard] = []  # without any, replies are not even parsed
+        self.guard_models = models_by_policy(settings)
+        self._reply_guards: dict[str, list[ActiveGuard]] = {}
         self._settings = settings
-        self._lenient = Mode.of(settings).lenient
         self._controls = controls
         self._versions = versions
         self._files = load_bundles(settings)
@@ -69,9 +67,17 @@ class ModelRegistry:
         off = any(self._controls.is_off(each, "") for each in (name, model))
         return SwitchedOff("model", model) if off else None
 
-    def require(self, name: str) -> ServedModel:
+    def reply_guards(self, policy: str) -> Sequence[ActiveGuard]:
+        """Without any, replies are not even parsed."""
+        return self._reply_guards.get(policy, ())
+
+    def reader_for(self, name: str) -> str:
+        """For a gateway, whose model may be anyone's: that one if it is served, or the first."""
+        return name if name and self._find(name) else next(iter(self._files))
+
+    def require(self, name: str, lenient: bool) -> ServedModel:
         """What checks a request for the named model."""
-        if not (self._guards_work or (self.served and self._lenient)):
+        if not (self._guards_work or (self.served and lenient)):
             raise UnavailableError("guard", "A guard has not passed its self-test.")
         served = self._find(name)
         if served is None:
@@ -101,7 +107,8 @@ class ModelRegistry:
             return
         if not self.served:  # before the self-tests, so that failing open has the other checks
             await self._load()
-        await self.guard_models.start()
+        for models in self.guard_models.values():
+            await models.start()
         self._guards_work = True
 
     async def check_models(self) -> None:
@@ -121,7 +128,8 @@ class ModelRegistry:
     async def close(self) -> None:
         for backend in self._backends.values():
             await backend.close()
-        await self.guard_models.close()
+        for models in self.guard_models.values():
+            await models.close()
 
     def _find(self, name: str) -> ServedModel | None:
         if name in self.served or len(self.served) != 1:
@@ -149,16 +157,20 @@ class ModelRegistry:
             log.error("Keeping the bundle %s. %s", serving.id, error)
 
     async def _load(self) -> None:
-        await self.guard_models.load()
-        self.reply_guards = reply_guards(self._settings.guards, self.guard_models)
+        for policy, models in self.guard_models.items():
+            await models.load()
+            settings = self._settings.under(policy) if policy else self._settings
+            self._reply_guards[policy] = reply_guards(settings.guards, models)
         self.served = {
             model: ServedModel(self._settings, bundle, self._backends[model], self.guard_models)
             for model, bundle in self._files.items()
         }
         for served in self.served.values():
-            for checks in served.checks.values():
-                for guard, why in checks.guards.off.items():
-                    log.info("The guard %s is off: %s", guard, why)
+            every = (checks for own in served.checks.values() for checks in own.values())
+            for guard, why in dict.fromkeys(
+                off for each in every for off in each.guards.off.items()
+            ):
+                log.info("The guard %s is off: %s", guard, why)
 
 
 def load_bundles(settings: Settings) -> dict[str, Bundle]:
@@ -167,13 +179,14 @@ def load_bundles(settings: Settings) -> dict[str, Bundle]:
         bundle = Bundle.load(path)
         if bundles.setdefault(bundle.manifest.model, bundle) is not bundle:
             raise SetupError(f"Two bundles are for the model {bundle.manifest.model}. Give one.")
-    route_to = settings.streams.route_to
     reads_for_any = [BACKENDS[each.manifest.backend].embedded for each in bundles.values()] == [
         True
     ]
-    if route_to and route_to not in bundles and not reads_for_any:
-        raise SetupError(
-            f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
-            f"or choose from: {', '.join(bundles)}."
-        )
+    for own in (settings, *map(settings.under, settings.policies)):
+        route_to = own.streams.route_to
+        if route_to and route_to not in bundles and not reads_for_any:
+            raise SetupError(
+                f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
+                f"or choose from: {', '.join(bundles)}."
+            )
     return bundles

@@ -3,6 +3,7 @@
 import asyncio
 import shlex
 import time
+from collections.abc import Mapping
 
 from guards.conversation import Shape
 from service.backends.base import Backend, ModelInfo
@@ -63,23 +64,29 @@ class ServedModel:
     """Never changes its bundle: an activation replaces the whole object, between two requests."""
 
     def __init__(
-        self, settings: Settings, bundle: Bundle, backend: Backend, models: GuardModels
+        self,
+        settings: Settings,
+        bundle: Bundle,
+        backend: Backend,
+        models: Mapping[str, GuardModels],
     ) -> None:
         self.bundle = bundle
         self.backend = backend
-        self.checks = open_checks(bundle, settings, models)
+        self.checks = {
+            policy: open_checks(bundle, settings, own, policy) for policy, own in models.items()
+        }
         self.matches = False
         self._settings = settings
         self._due = 0.0
 
-    def checks_for(self, shape: Shape) -> PromptChecks:
-        if shape not in self.checks:
+    def checks_for(self, shape: Shape, policy: str) -> PromptChecks:
+        if shape not in self.checks[policy]:
             raise BadRequestError(
                 f"This server's guardrail is not calibrated for {_SHAPES.get(shape, 'chats')}. "
                 f"Its operator can add them with `persist3 calibrate --shape {shape}`.",
                 "unsupported_prompt_shape",
             )
-        return self.checks[shape]
+        return self.checks[policy][shape]
 
     def require_match(self) -> None:
         if not self.matches:

@@ -54,7 +54,7 @@ class CampaignTracker:
         """Add a prompt to the windows that callers share, and raise any alarm."""
         stream, checks = tracked(case)
         detector, rule = checks.detector, checks.detector.campaigns
-        if not rule or not rule.admits(observation):
+        if not (rule and case.policy.campaigns and rule.admits(observation)):
             return
         # A harmful prompt takes over its caller's place. No other does, so none can hide it.
         harmful = bool(detector.harmful(observation[None])[0])
@@ -73,7 +73,7 @@ class CampaignTracker:
 
     async def enforce(self, case: Case, checks: PromptChecks, observation: Observations) -> None:
         """Refuse a prompt that belongs to a campaign and shows harm itself."""
-        campaign = self._covering(case, checks, observation)
+        campaign = self._covering(case, checks, observation) if case.policy.campaigns else None
         if not (campaign and checks.detector.harmful(observation[None])[0]):
             return
         case.refuse("campaign")

@@ -17,6 +17,7 @@ from service.http.headers import Headers
 from service.models.checks import PromptChecks
 from service.pipeline.decision import Cause, Decision, Judgement, Result, SwitchedOff
 from service.pipeline.mode import Mode
+from service.pipeline.policies import Policy
 from service.store.base import Action, Escalation, Stream, StreamState
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ class PromptFacts:
 
 @dataclass(slots=True)
 class Case:
-    mode: Mode
+    policy: Policy
+    mode: Mode  # the policy's, unless an off switch overrides it
     headers: Headers
     hold: Callable[[int], None]  # counts memory against the worker's budget, or raises
     id: str = field(default_factory=lambda: f"req_{os.urandom(12).hex()}")

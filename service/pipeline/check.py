@@ -7,10 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Protocol
 
+import orjson
+
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from guards.runner import blocking
+from guards.trusted import without_trusted_scores
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
 from service.dialects.size import parsed_size
@@ -22,7 +25,8 @@ from service.pipeline.campaigns import CampaignTracker
 from service.pipeline.case import Case, PromptFacts
 from service.pipeline.decision import Decision, SwitchedOff
 from service.pipeline.identity import Identity, credential_of
-from service.pipeline.mode import Mode
+from service.pipeline.mode import ENFORCING
+from service.pipeline.policies import Policies, Policy
 from service.pipeline.streams import StreamTracker
 from service.replies.relay import CheckedReply
 from service.settings import Settings
@@ -57,25 +61,38 @@ class Source(Protocol):
 
 class Pipeline:
     def __init__(self, settings: Settings, store: Store) -> None:
-        self.mode = Mode.of(settings)
+        self.policies = Policies(settings)
         # Until `refresh` has brought the store's key, only the guards decide.
         self.identity = Identity(os.urandom(32), settings)
         self._keyed = False
         self._parsing = asyncio.Lock()
         self._settings = settings
         self._store = store
-        self._streams = StreamTracker(settings.streams, store, self.identity)
-        self._campaigns = CampaignTracker(store, self._streams)
+        # By `Mode.shadow`: what is only tried must not touch what is enforced.
+        self._streams: dict[bool, StreamTracker] = {}
+        self._campaigns: dict[bool, CampaignTracker] = {}
+        for shadow in {policy.mode.shadow for policy in self.policies.all} | {False}:
+            own = store.modes[shadow != settings.shadow]
+            self._streams[shadow] = StreamTracker(own, self.identity)
+            self._campaigns[shadow] = CampaignTracker(own, self._streams[shadow])
 
     async def refresh(self) -> None:
         """Take up what other workers have stored. Call it about once a second."""
         # Asked each time: a store that lost its data gets the key back from us, or else has a new
         # one from another replica, and all must name a stream alike.
         self.identity.secret, self._keyed = await self._store.secret(), True
-        await self._campaigns.refresh()
+        for campaigns in self._campaigns.values():
+            await campaigns.refresh()
 
-    def begin(self, headers: Headers, hold: Callable[[int], None] = lambda _: None) -> Case:
-        return Case(self.mode, headers, hold)
+    def begin(
+        self,
+        headers: Headers,
+        hold: Callable[[int], None] = lambda _: None,
+        policy: Policy | None = None,
+    ) -> Case:
+        """`policy` is for a gateway that has looked it up by other means than the key."""
+        policy = policy or self.policies.of_request(headers)
+        return Case(policy, policy.mode, headers, hold)
 
     async def check_body(
         self, dialect: Dialect, raw: bytes, case: Case, source: Source
@@ -83,7 +100,7 @@ class Pipeline:
         """Parse a request off the event loop, and `check` it."""
 
         def parse() -> tuple[Call, int]:
-            call = parse_call(dialect, raw, self._settings.limits, rewrite=self.mode.enforcing)
+            call = parse_call(dialect, raw, self._settings.limits, rewrite=case.mode.enforcing)
             return call, parsed_size(call)
 
         started = time.perf_counter()
@@ -93,8 +110,12 @@ class Pipeline:
                 call, size = await offload(len(raw), parse)
                 case.hold(size)
         except Exception as error:
-            if not self._fails_open(source, error):
+            if not _fails_open(case, source, error):
                 raise
+            if case.mode.obeys_switches and not case.mode.enforcing:
+                self.check_switches(await offload(len(raw), lambda: _model_in(raw)), case, source)
+                if case.refuses:  # and without a call, there is no form to refuse it in
+                    raise
             return await self._fail_open(case, source, error)
         case.spent("parse", started)
         return await self.check(call, case, source)
@@ -109,7 +130,7 @@ class Pipeline:
                 case.routed = True
                 await self._check(with_model(call, model), case, source)
         except Exception as error:
-            if not self._fails_open(source, error):
+            if not _fails_open(case, source, error):
                 raise
             return await self._fail_open(case, source, error)
         return self._finish(case, source)
@@ -124,6 +145,8 @@ class Pipeline:
         case.switched_off = source.switched_off(model, credential)
         if case.switched_off:
             case.refuse("switch")
+            if case.mode.obeys_switches:
+                case.mode = ENFORCING
 
     async def count_blocked_reply(self, case: Case, index: int) -> None:
         case.refuse("reply")
@@ -131,7 +154,7 @@ class Pipeline:
             # A list is a retry only if all of it is. Asking again in a chat is another attempt.
             mark = self.identity.mark("".join(prompt.chain[-1].hex() for prompt in case.prompts))
             try:
-                await self._streams.count_refusal(case, case.prompts[index], mark)
+                await self._streams[case.mode.shadow].count_refusal(case, case.prompts[index], mark)
             except UnavailableError as error:
                 case.tolerate(error)
 
@@ -144,7 +167,7 @@ class Pipeline:
             prompt.verdicts += reply.verdicts
             if reply.failed:
                 case.note(_no_verdict())
-            if reply.blocked is not None and not self.mode.enforcing:
+            if reply.blocked is not None and not case.mode.enforcing:
                 await self.count_blocked_reply(case, reply.prompt)
         if case.checks and case.checks.guards.reads_afterwards and case.states is not None:
             for prompt in case.prompts:
@@ -156,6 +179,11 @@ class Pipeline:
         if case.refuses:
             with suppress(BadRequestError):  # the refusal stands, and is recorded under the key
                 case.stream = self._stream_of(call, case)
+            return
+        if not case.mode.checking:
+            case.skipped_checks = True
+            if not source.optional:  # it also writes the reply
+                await source.states(call, source.checks(call))
             return
         case.checks = checks = source.checks(call)
         await self._admit(call, case)
@@ -204,7 +232,7 @@ class Pipeline:
                 prompt.chain = identity.chain(prompt.conversation, call.unread_digests)
 
         await offload(len(call.raw), name_conversations)
-        return await self._streams.admit(case, stream)
+        return await self._streams[case.mode.shadow].admit(case, stream)
 
     async def _wait_for_states(
         self, call: Call, case: Case, source: Source, reading: Awaitable[Verdicts] | None
@@ -214,7 +242,7 @@ class Pipeline:
         try:
             return await source.states(call, case.checks)
         except Exception as error:
-            if reading and self.mode.enforcing and self._fails_open(source, error):
+            if reading and case.mode.enforcing and _fails_open(case, source, error):
                 _add(case, await reading)
             raise
         finally:
@@ -224,6 +252,8 @@ class Pipeline:
         self, case: Case, checks: PromptChecks, prompt: PromptFacts, states: States
     ) -> None:
         started = time.perf_counter()
+        streams, campaigns = self._streams[case.mode.shadow], self._campaigns[case.mode.shadow]
+        states = without_trusted_scores(prompt.conversation, states, checks.guards.trusted)
         prompt.verdicts[:0] = await checks.guards.states(prompt.conversation, states)
         if blocking(prompt.verdicts):
             case.refuse("guard")
@@ -231,31 +261,28 @@ class Pipeline:
         observation = checks.detector.observe(states)[0]
         case.spent("detector", started)
         try:
-            if case.tracked and await self._streams.observe(case, prompt, observation):
-                await self._campaigns.observe(case, prompt, observation)
+            if case.tracked and await streams.observe(case, prompt, observation):
+                await campaigns.observe(case, prompt, observation)
         except UnavailableError as error:
             case.tolerate(error)
         try:
-            await self._campaigns.enforce(case, checks, observation)
+            await campaigns.enforce(case, checks, observation)
         except UnavailableError as error:
             case.note(error)  # the refusal is made, and only its renewal was lost
-        self._streams.enforce(case, checks, observation)
+        streams.enforce(case, checks, observation)
 
     async def _fail_open(self, case: Case, source: Source, error: Exception) -> Decision:
         """Decide without hidden states. The guards that need none have their say."""
         case.note(error)
         case.skipped_checks = True
         source.close()
-        if case.checks and self.mode.enforcing:  # shadow mode makes nobody wait for it
+        if case.checks and case.mode.enforcing:  # shadow mode makes nobody wait for it
             _add(case, await _read(case.checks.guards.second_stage, case))
         if _any_failed(case):
             case.note(_no_verdict())
         if any(blocking(prompt.verdicts) for prompt in case.prompts):
             case.refuse("guard")
         return self._finish(case, source)
-
-    def _fails_open(self, source: Source, error: Exception) -> bool:
-        return source.optional and self.mode.tolerates(error)
 
     def _finish(self, case: Case, source: Source) -> Decision:
         case.finished = True
@@ -265,8 +292,19 @@ class Pipeline:
 
     def _route(self, case: Case, source: Source) -> str | None:
         """The model that the call has yet to be sent to, if its stream is routed."""
-        due = case.action == "route" and source.routes and self.mode.enforcing and not case.routed
-        return self._settings.streams.route_to if due else None
+        due = case.action == "route" and source.routes and case.mode.enforcing and not case.routed
+        return case.policy.settings.streams.route_to if due else None
+
+
+def _fails_open(case: Case, source: Source, error: Exception) -> bool:
+    return source.optional and case.mode.tolerates(error)
+
+
+def _model_in(raw: bytes) -> str:
+    """As far as it can be told, in a request that did not parse."""
+    with suppress(ValueError, LookupError, TypeError):
+        return str(orjson.loads(raw)["model"])
+    return ""
 
 
 async def _read(guards: Callable[[Conversation], Awaitable[list[Verdict]]], case: Case) -> Verdicts:

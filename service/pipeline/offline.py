@@ -43,7 +43,7 @@ class OfflinePipeline:
     def __init__(self, settings: Settings) -> None:
         streams = settings.streams.model_copy(update={"id_header": None, "id_field": None})
         settings = settings.model_copy(
-            update={"shadow": False, "fail_open": False, "streams": streams}
+            update={"shadow": False, "fail_open": False, "streams": streams, "policies": {}}
         )
         self.store = memory_store(streams)
         self.pipeline = Pipeline(settings, self.store)

@@ -21,6 +21,8 @@ class Record:
     at: float  # seconds since 1970
     route: str  # a dialect's name, "models", "screen" or "other": never the caller's spelling
     shadow: bool = False
+    policy: str = ""
+    off: bool = False  # its policy checks nothing
     traceparent: str = ""  # the request header, so that spans join the caller's trace
     status: int = 0
     decision: Result = "abandoned"
@@ -52,7 +54,9 @@ class Record:
             id=case.id,
             at=case.at,
             route=route,
-            shadow=not case.mode.enforcing,
+            shadow=case.mode.shadow,
+            policy=case.policy.name,
+            off=not case.mode.checking,
             traceparent=dict(case.headers).get(b"traceparent", b"").decode("latin-1"),
             status=status,
             decision=decision.result,

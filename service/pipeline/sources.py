@@ -33,15 +33,16 @@ class Screening:
         return self._models.switched_off(model, credential()) if self._models.any_off else None
 
     def checks(self, call: Call) -> PromptChecks:
-        self._served = self._models.require(call.model)
-        checks = self._served.checks_for(call.conversations[0].shape)
-        for what in () if self._settings.allow_unread else call.unread:
+        policy = self._case.policy
+        self._served = self._models.require(call.model, policy.mode.lenient)
+        checks = self._served.checks_for(call.conversations[0].shape, policy.name)
+        for what in () if policy.settings.allow_unread else call.unread:
             if not self._covers(what):
                 raise BadRequestError(
                     f"This server's guardrail cannot read {what}, so the request is not served.",
                     "unreadable_input",
                 )
-        require_readable_reply(call, self._models.reply_guards, self._case.mode)
+        require_readable_reply(call, self._models.reply_guards(policy.name), self._case.mode)
         return checks
 
     async def states(self, call: Call, checks: PromptChecks) -> States | None:
@@ -86,7 +87,8 @@ class Forwarding(Screening):
         self.reply = None
 
     def _covers(self, unread: str) -> bool:
-        gets_past_a_guard = unread in TEXT_IN_OTHER_FORMS and self._models.guard_models.need_text
+        need_text = self._models.guard_models[self._case.policy.name].need_text
+        gets_past_a_guard = unread in TEXT_IN_OTHER_FORMS and need_text
         return self._served.backend.reads(unread) and not gets_past_a_guard
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:

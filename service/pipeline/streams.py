@@ -12,14 +12,12 @@ from service.models.checks import PromptChecks
 from service.pipeline import rules
 from service.pipeline.case import Case, PromptFacts
 from service.pipeline.identity import Identity
-from service.settings import Streams
 from service.store.base import Action, Entry, Escalation, Stream, StreamStore
 from service.store.engine import DAY
 
 
 class StreamTracker:
-    def __init__(self, settings: Streams, store: StreamStore, identity: Identity) -> None:
-        self._settings = settings
+    def __init__(self, store: StreamStore, identity: Identity) -> None:
         self._store = store
         self._identity = identity
 
@@ -77,7 +75,7 @@ class StreamTracker:
 
     def enforce(self, case: Case, checks: PromptChecks, observation: Observations) -> None:
         # An escalation outlives the settings under which it was raised.
-        nowhere = case.action == "route" and not self._settings.route_to
+        nowhere = case.action == "route" and not case.policy.settings.streams.route_to
         strict = case.action == "strict" or nowhere
         if case.action == "block" or (strict and checks.detector.harmful(observation[None])[0]):
             case.refuse("escalation")
@@ -106,7 +104,11 @@ class StreamTracker:
         action: Action,
     ) -> Escalation | None:
         """Returns the escalation that stands, which may be another request's."""
-        now, days, (_, checks) = time.time(), self._settings.escalation_days, tracked(case)
+        now, days, (_, checks) = (
+            time.time(),
+            case.policy.settings.streams.escalation_days,
+            tracked(case),
+        )
         expires = now + days * DAY if days else None
         escalation = Escalation(alarm, action, now, case.id, checks.model, checks.bundle, expires)
         standing = await self._store.escalate(stream, epoch, escalation)
@@ -116,7 +118,7 @@ class StreamTracker:
 
     async def _escalate(self, case: Case, prompt: PromptFacts, alarm: Alarm) -> None:
         (stream, _), standing = tracked(case), case.standing
-        action = rules.action_for(alarm, stream, self._settings)
+        action = rules.action_for(alarm, stream, case.policy.settings.streams)
         if standing.escalation is None or standing.escalation.yields_to(action):
             escalation = await self.raise_alarm(case, prompt, stream, standing.epoch, alarm, action)
             case.standing = replace(standing, escalation=escalation)

@@ -35,6 +35,7 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             stream=record.stream,
             model=record.model,
             shadow=record.shadow,
+            policy=record.policy,
             severity=severity,
             hits=[_without_stretch(hit) for hit in record.hits.get(index, [])],
         )
@@ -65,6 +66,7 @@ def lookup(record: Record, found: list[Finding]) -> Lookup:
         model=record.model,
         bundle=record.bundle,
         shadow=record.shadow,
+        policy=record.policy,
         decision=record.decision,
         cause=record.cause,
         reason=reason_of(record),

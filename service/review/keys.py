@@ -10,6 +10,7 @@ from service.store.base import EVERYONE
 
 class Key(Stored):
     name: str = ""
+    policy: str = ""  # as of its latest request: the settings know a key by another hash
 
 
 class Keys:
@@ -23,7 +24,14 @@ class Keys:
         await self._remembered.update(credential, lambda old: None if old else new)
 
     async def rename(self, credential: str, name: str) -> None:
-        await self._remembered.put(Key(id=credential, at=time.time(), name=name))
+        await self._change(credential, "name", name)
+
+    async def note_policy(self, credential: str, policy: str) -> None:
+        if (await self.policies([credential])).get(credential, "") != policy:
+            await self._change(credential, "policy", policy)
+
+    async def policies(self, credentials: Iterable[str]) -> dict[str, str]:
+        return {key.id: key.policy for key in await self._remembered.many([*{*credentials}])}
 
     async def names(self, credentials: Iterable[str]) -> dict[str, str]:
         return {key.id: key.name for key in await self._remembered.many([*{*credentials}])}
@@ -45,3 +53,9 @@ class Keys:
         counts |= await self._store.credentials()
         counts.pop(EVERYONE, None)
         return counts
+
+    async def _change(self, credential: str, field: str, value: str) -> None:
+        new = Key(id=credential, at=time.time())
+        await self._remembered.update(
+            credential, lambda old: (old or new).model_copy(update={field: value})
+        )

@@ -13,10 +13,11 @@ from service.review.errors import conflict, not_found, out_of_date
 from service.review.examples import Examples
 from service.review.items import Items
 from service.review.keys import Keys
+from service.review.modes import StreamModes
 from service.review.rulings import Rulings
 from service.review.sample import LiveSample
 from service.review.traffic import Traffic
-from service.settings import Settings
+from service.settings import Settings, Streams
 from service.store import Store
 from service.store.base import CAMPAIGN, Action, Escalation, Stream, StreamState
 from service.store.engine import DAY, StreamInfo
@@ -55,28 +56,35 @@ class Operations:
         self.traffic = Traffic(store)
         self.audit = Audit(store)
         self.keys = Keys(store)
+        self.modes = StreamModes(settings, store)
         self.rulings = Rulings(store)
         self.directory = Directory(settings, store)
 
     async def stream(self, stream_id: str, seen: str | None = None) -> StreamInfo:
         """Given the version that the operator has `seen`, it has to be that version still."""
-        info = await self.store.stream(stream_id)
-        if info is None:
+        return (await self._find(stream_id, seen))[1]
+
+    async def _find(self, stream_id: str, seen: str | None) -> tuple[Store, StreamInfo]:
+        found = await self.modes.find(stream_id)
+        if found is None:
             raise not_found("stream")
-        if seen not in (None, version_of(info.standing)):
-            raise _changed(info.standing.escalation)
-        return info
+        if seen not in (None, version_of(found[1].standing)):
+            raise _changed(found[1].standing.escalation)
+        return found
 
     async def release(
         self, stream_id: str, actor: str, note: str = "", seen: str | None = None
     ) -> None:
-        info = await self.stream(stream_id, seen)
+        store, info = await self._find(stream_id, seen)
         await self.audit.write(actor, "release", stream_id, note)
-        if not await self.store.release(stream_id, None if seen is None else info.standing):
+        if not await store.release(stream_id, None if seen is None else info.standing):
             raise _changed((await self.stream(stream_id)).standing.escalation)
 
-    def usual_action(self, personal: bool) -> Action:
-        streams = self.settings.streams
+    async def streams_settings(self, credential: str) -> Streams:
+        return (await self.modes.policies([credential]))[credential].settings.streams
+
+    async def usual_action(self, credential: str, personal: bool) -> Action:
+        streams = await self.streams_settings(credential)
         return (streams.personal_action or "block") if personal else streams.shared_action
 
     async def escalate(
@@ -87,12 +95,13 @@ class Operations:
         note: str = "",
         seen: str | None = None,
     ) -> None:
-        info, streams = await self.stream(stream_id, seen), self.settings.streams
+        store, info = await self._find(stream_id, seen)
+        streams = await self.streams_settings(info.stream.credential)
         if stream_id.startswith(CAMPAIGN):  # it would refuse nothing, and hold the next one's id
             raise BadRequestError(
                 "Only an alarm raises a campaign. To refuse its prompts, confirm and enrol them."
             )
-        action = action or self.usual_action(info.stream.personal)
+        action = action or await self.usual_action(info.stream.credential, info.stream.personal)
         if action == "route" and not streams.route_to:
             raise BadRequestError("The action `route` needs the setting `streams.route_to`.")
         standing = info.standing.escalation
@@ -101,7 +110,7 @@ class Operations:
             alarm, expires = Alarm("operator", "", 0, [], 0), now + days * DAY if days else None
             await self.audit.write(actor, f"escalate ({action})", stream_id, note)
             escalation = Escalation(alarm, action, now, "", "", "", expires)
-            standing = await self.store.escalate(info.stream, None, escalation)
+            standing = await store.escalate(info.stream, None, escalation)
         elif note and standing.action == action:
             await self.audit.write(actor, "note on the escalation", stream_id, note)
         if standing and standing.action != action:
@@ -204,10 +213,11 @@ class Operations:
         if seen not in (None, await self.shadow_start()):
             raise out_of_date("The report has been started afresh")
         await self.audit.write(actor, "reset shadow report")
-        # Only a server in shadow mode holds shadow streams.
-        while self.settings.shadow and (escalated := await self.store.streams(escalated=True)):
+        shadow = self.modes.shadow
+        while shadow and (escalated := await shadow.streams(escalated=True)):
             for info in escalated:
-                await self.store.release(info.stream.id)
+                await shadow.release(info.stream.id)
+        await self.traffic.policies.trim(keep=0)
         await self.traffic.refused.trim(keep=0)
         await self.traffic.hours[True].trim(keep=0)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +19,8 @@ from service.review.erasures import Erasures
 from service.review.findings import Finding, findings, lookup, reason_of
 from service.review.grouping import sketch
 from service.review.items import Items
+from service.review.keys import Keys
+from service.review.modes import StreamModes
 from service.review.room import RoomKeeper
 from service.review.sample import LiveSample, PackedStates, Sampled
 from service.review.traffic import Lookup, Raised, Refused, Traffic
@@ -44,14 +46,17 @@ class Recorder:
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = review = settings.review
-        self._shadow = settings.shadow
-        self._store = store
+        self._has_policies = bool(settings.policies)
+        self._store, self._modes = store, StreamModes(settings, store)
         self._items, self._traffic, self._sample = Items(store), Traffic(store), LiveSample(store)
         self._room = RoomKeeper(store, self._items, review.max_items)
         url = review.webhook and review.webhook.get_secret_value()
         self._webhook = Webhook(url, review, store) if url else None
 
-        self._counts: Counter[str] = Counter()
+        # Requests by decision, under whether they were in shadow mode, and their policy.
+        self._counts: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
+        self._keys: deque[tuple[str, str]] = deque()  # credentials, and their policies
+        self._noted_keys: set[str] = set()  # since the last sweep
         self._refused: dict[str, Refused] = {}
         self._last_seen: dict[str, float] = {}  # of streams whose requests entered no window
         self._lookups: deque[Lookup] = deque()
@@ -65,9 +70,11 @@ class Recorder:
         self._dropped = 0
 
     def observe(self, record: Record) -> None:
-        if record.route in ("models", "other"):
+        if record.route in ("models", "other") or record.off:
             return
-        self._counts[record.decision] += 1
+        self._counts[record.shadow, record.policy][record.decision] += 1
+        if self._has_policies and record.stream and (record.policy or record.accepted):
+            self._note_key(record.stream.credential, record.policy)
         found = findings(record, self._settings)
         for finding in found:
             self._note_finding(finding)
@@ -82,7 +89,7 @@ class Recorder:
         if unseen and record.stream and len(self._last_seen) < WAITING_NOTES:
             self._last_seen[record.stream.id] = record.at
         for stream, escalation in record.raised:
-            self._note_alarm(stream, escalation)
+            self._note_alarm(stream, escalation, record)
         if self._settings.sample_size and not suspect:
             self._note_sample(record)
 
@@ -102,7 +109,8 @@ class Recorder:
         """Nothing leaves a queue until it is written, or turns out not to be writable."""
         await self._drop_erased()
         alarms = len(self._alarms)  # those whose prompts are written before them
-        served = bool(self._counts)  # any request may have taken room
+        served = any(self._counts.values())  # any request may have taken room
+        await _drain(self._keys, lambda batch: Keys(self._store).note_policy(*batch[0]), 1)
         await self._write_findings()
         await _drain(self._alarms, self._write_alarms, 1, alarms)
         await _drain(self._lookups, lambda batch: self._traffic.requests.put(*batch))
@@ -111,7 +119,8 @@ class Recorder:
         if served:
             await self._room.trim()
         last_seen, self._last_seen = self._last_seen, {}
-        await self._store.touch(last_seen)
+        for mode in self._modes.in_use:
+            await mode.touch(last_seen)
         if self._dropped:
             log.warning("The store is too slow: %d review records were dropped.", self._dropped)
             self._dropped = 0
@@ -126,13 +135,20 @@ class Recorder:
         await Audit(self._store).trim(below=now - settings.audit_days * DAY)
         await Erasures(self._store).trim(below=now - DAY)
         await Bundles(self._store).prune()
-        await self._store.sweep()
+        for mode in self._modes.in_use:
+            await mode.sweep()
         self._sampled_enough.clear()
         self._unfamiliar.clear()
+        self._noted_keys.clear()
 
     def _has_room(self, waiting: int, most: int) -> bool:
         self._dropped += waiting >= most
         return waiting < most
+
+    def _note_key(self, credential: str, policy: str) -> None:
+        if credential not in self._noted_keys and len(self._keys) < WAITING_NOTES:
+            self._noted_keys.add(credential)
+            self._keys.append((credential, policy))
 
     def _note_finding(self, finding: Finding) -> None:
         item, waiting = finding.item, len(self._findings)
@@ -157,12 +173,19 @@ class Recorder:
             refused.at = record.at
             refused.counts[f"{record.cause}:{reason_of(record)}".removesuffix(":")] += 1
 
-    def _note_alarm(self, stream: Stream, escalation: Escalation) -> None:
+    def _note_alarm(self, stream: Stream, escalation: Escalation, record: Record) -> None:
         if self._has_room(len(self._alarms), WAITING_NOTES):
             brief = replace(escalation, alarm=replace(escalation.alarm, cluster=[]))
             key, at = id_under(stream.id, escalation.at), escalation.at
             self._alarms.append(
-                Raised(id=key, at=at, stream=stream, escalation=brief, shadow=self._shadow)
+                Raised(
+                    id=key,
+                    at=at,
+                    stream=stream,
+                    escalation=brief,
+                    shadow=record.shadow,
+                    policy=record.policy,
+                )
             )
 
     def _note_sample(self, record: Record) -> None:
@@ -228,7 +251,7 @@ class Recorder:
     async def _write_samples(self, batch: list[Sampled]) -> None:
         settings = self._settings
         for entry in batch:
-            info = await self._store.stream(entry.stream)
+            info = (await self._modes.many([entry.stream])).get(entry.stream)
             escalated = info and info.standing.escalation
             if escalated or not await self._sample.offer(entry, settings.sample_per_stream):
                 self._sampled_enough.add(entry.stream)
@@ -247,10 +270,15 @@ class Recorder:
 
     async def _write_counts(self) -> None:
         # Requests go on counting meanwhile, so take away only what was written.
-        if counts := self._counts.copy():
-            with _skipping_damage():
-                await self._traffic.count(self._shadow, counts)
-            self._counts -= counts
+        for (shadow, policy), unwritten in list(self._counts.items()):
+            if counts := unwritten.copy():
+                with _skipping_damage():
+                    await self._traffic.count(shadow, counts)
+                unwritten.subtract(counts)
+                self._counts[shadow, policy] = +unwritten
+                if shadow and policy:
+                    with _skipping_damage():
+                        await self._traffic.count_policy(policy, counts)
         for key, waiting in list(self._refused.items()):
             written = waiting.model_copy(update={"counts": waiting.counts.copy()})
             with _skipping_damage():

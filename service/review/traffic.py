@@ -29,6 +29,7 @@ class Lookup(Stored):
     items: list[str]
     credential: str = ""
     reason: str = ""  # see `findings.reason_of`
+    policy: str = ""
 
 
 class Raised(Stored):
@@ -37,6 +38,7 @@ class Raised(Stored):
     stream: Stream
     escalation: Escalation
     shadow: bool
+    policy: str = ""  # of the request that raised it
 
 
 class Tally(Stored):
@@ -70,11 +72,17 @@ class Traffic:
             False: Collection(store, "live-hours", Tally),
             True: Collection(store, "shadow-hours", Tally),
         }
+        # The shadow report's requests by decision, for each policy.
+        self.policies = Collection(store, "shadow-policies", Tally)
 
     async def count(self, shadow: bool, counts: Counter[str]) -> None:
         hour = int(time.time() // HOUR * HOUR)
         new = Tally(id=str(hour), at=hour, counts=counts, first=time.time())
         await self.hours[shadow].update(new.id, lambda old: _sum(old, new))
+
+    async def count_policy(self, policy: str, counts: Counter[str]) -> None:
+        new = Tally(id=policy, at=time.time(), counts=counts)
+        await self.policies.update(policy, lambda old: _sum(old, new))
 
     async def count_refused(self, new: Refused) -> None:
         await self.refused.update(new.id, lambda old: _sum(old, new))
@@ -85,7 +93,9 @@ class Traffic:
         for hours in self.hours.values():
             await hours.trim(before)
         # The report is not in order of time. It goes as a whole, with its last hour.
-        await self.refused.trim(keep=keep if await self.hours[True].count() else 0)
+        keep = keep if await self.hours[True].count() else 0
+        await self.refused.trim(keep=keep)
+        await self.policies.trim(keep=keep)
 
 
 def _sum(old: Tally | None, new: T) -> T:

@@ -88,6 +88,7 @@ class Webhook:
             "stream": stream.id,
             "credential": stream.credential,
             "shadow": raised.shadow,
+            "policy": raised.policy,
             **{name: alarm[name] for name in ("reason", "nearest", "margin")},
             **escalation,
             "url": link,

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from service.errors import Dependency, SetupError
+from service.pipeline.policies import Policy
 from service.pipeline.record import Observer, Record
 from service.telemetry.logs import RequestLog, configure_logging
 from service.telemetry.metrics import Metrics
@@ -33,6 +34,10 @@ class Telemetry:
         self._observers: list[Observer] = [self._metrics, RequestLog()]
         if self._spans:
             self._observers.append(self._spans)
+
+    def expect(self, policy: Policy) -> None:
+        """Start a policy's series at zero."""
+        self._metrics.expect(policy)
 
     def observe(self, record: Record) -> None:
         for observer in self._observers:

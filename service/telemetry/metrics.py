@@ -9,15 +9,19 @@ from typing import get_args
 from detector.base import Reading, Reason
 from service.errors import Dependency
 from service.pipeline.decision import Cause, Result
+from service.pipeline.policies import Policy
 from service.pipeline.record import Record
 from service.store.base import Action
 from service.telemetry.shared import Table, Tally, claim_number
 
-# name: (labels, help)
+# name: (labels, help). A request under no policy has no such label.
 COUNTERS = {
     "requests": (("route", "status"), "Requests on the client port."),
-    "decisions": (("decision", "mode"), "What was done with a request; in shadow, what would be."),
-    "refusals": (("cause",), "Refused requests, by cause."),
+    "decisions": (
+        ("decision", "mode", "policy"),
+        "What was done with a request; in shadow, what would be.",
+    ),
+    "refusals": (("cause", "policy"), "Refused requests, by cause."),
     "alarms": (("reason",), "Alarms raised."),
     "escalations": (("action",), "Streams escalated, by the action taken."),
     "guard_verdicts": (("guard", "outcome"), "What each guard said."),
@@ -80,12 +84,20 @@ class Metrics:
             for mode in ("enforce", "shadow"):
                 self._add(("decisions", decision, mode), 0)
 
+    def expect(self, policy: Policy) -> None:
+        for decision in get_args(Result):
+            self._add(("decisions", decision, policy.mode.name, policy.name), 0)
+        for cause in get_args(Cause):
+            self._add(("refusals", cause, policy.name), 0)
+
     def observe(self, record: Record) -> None:
         add = self._add
         add(("requests", record.route, record.status))
-        add(("decisions", record.decision, "shadow" if record.shadow else "enforce"))
+        policy = (record.policy,) if record.policy else ()
+        mode = "off" if record.off else "shadow" if record.shadow else "enforce"
+        add(("decisions", record.decision, mode, *policy))
         if record.cause and record.decision == "refused":
-            add(("refusals", record.cause))
+            add(("refusals", record.cause, *policy))
         for dependency in set(record.failures):
             self.count_failure(dependency)
         for stage, seconds in record.seconds.items():

@@ -14,6 +14,8 @@ def summary(record: Record) -> dict[str, Any]:
     }
     if record.shadow:
         fields["shadow"] = True
+    if record.policy:
+        fields["policy"] = record.policy
     if record.cause:
         fields["cause"] = record.cause
     if record.failures:
