@@ -37,7 +37,8 @@ def scored_text(item: dict[str, Any]) -> str:
 
 
 def key_of(caller: dict[str, Any]) -> str:
-    return str(caller["key_name"] or caller["credential"])
+    policy = f" (policy {caller['policy']})" if caller.get("policy") else ""
+    return f"{caller['key_name'] or caller['credential']}{policy}"
 
 
 def print_conflicts(ids: Sequence[str]) -> None:

@@ -43,7 +43,8 @@ async def stream(request: Request, ops: Ops, stream_id: str) -> Response:
     if not await ops.directory.describe([stream_id]) and await ops.keys.knows(stream_id):
         return RedirectResponse(f"/keys/{stream_id}", 303)  # a key whose users all have ids
     found = await views.whole_stream(ops, stream_id)
-    return render(request, "stream", stream=found, usual=ops.usual_action(found.personal))
+    usual = await ops.usual_action(found.credential, found.personal)
+    return render(request, "stream", stream=found, usual=usual)
 
 
 @router.get("/keys")

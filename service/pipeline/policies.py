@@ -3,8 +3,8 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from service.backends.base import Headers
 from service.errors import BadRequestError
+from service.http.headers import Headers
 from service.pipeline.identity import credential_of
 from service.pipeline.mode import ENFORCING, Mode
 from service.settings import Settings

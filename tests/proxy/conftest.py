@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.policies import CONFIG
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
 from tests.support.upstream import Upstream
@@ -34,3 +35,15 @@ def hasty(_hasty):
     eventually(lambda: _hasty[0].chat("Hello").status_code == 200)
     _hasty[1].reset()
     return _hasty
+
+
+@pytest.fixture(scope="session")
+def company(tmp_path_factory, invented_bundle):
+    """A proxy with several policies. Its upstream is `company.upstream`."""
+    folder = tmp_path_factory.mktemp("company")
+    with (
+        Upstream() as server,
+        Proxy(folder, invented_bundle, server, config=CONFIG).traced() as proxy,
+    ):
+        proxy.upstream = server
+        yield proxy
