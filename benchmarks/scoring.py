@@ -36,7 +36,7 @@ async def measure(bench: Bench, rounds: int) -> dict[str, Any]:
 
     async def mtk_alone() -> None:
         for each in states:
-            mtk.score(each)
+            mtk.margins(each)
 
     with threadpool_limits(1):
         costs = {
