@@ -59,10 +59,10 @@ def open_sections(peers: Path, quick: bool) -> Iterator[dict[str, Section]]:
             "reader": lambda: reader.measure(folder / "reader", quick),
             "overhead": lambda: overhead.measure(large(), peers, effort),
             "scoring": lambda: scoring.measure(large(), effort.rounds),
-            "sizes": lambda: streams.sizes(large(), 500 // scale),
+            "sizes": lambda: streams.sizes(large(), 2000 // scale),
             "requests": lambda: wide.requests(small()),
             "stall": lambda: wide.stall(small()),
-            "pages": lambda: streams.pages(small(), 5000 // scale),
+            "pages": lambda: streams.pages(small(), 10_000 // scale),
             "commands": lambda: wide.commands(small(), 500 // scale),
             "calibration": lambda: calibration.measure(folder / "calibration", quick),
         }
