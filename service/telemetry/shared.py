@@ -21,7 +21,7 @@ Series = tuple[str | int, ...]  # a metric's name, then its labels' values
 
 _ROW = 256
 _CHECK = 4
-_SERIES = 4096  # more than every route, status, guard and policy together can make
+_SERIES = 2048  # more than every route, status, guard and policy together can make
 
 
 def claim_number(folder: Path) -> tuple[int, BinaryIO]:
