@@ -172,6 +172,8 @@ async def test_the_active_bundle_is_stored_again_after_redis_lost_it(
         eventually(lambda: f"with the bundle {second.id}" in proxy.log.read_text())
         _shared_redis.client.flushall()
         eventually(lambda: _shared_redis.client.keys("*{controls}*"))
+        for each in (first, second):
+            eventually(lambda each=each: proxy.admin.get(f"/admin/bundles/{each.id}").is_success)
         proxy.stop()
         proxy.start()
         assert await versions.history(None) == [first.id, second.id]
