@@ -65,8 +65,8 @@ def test_streams_of_unseen_honest_kinds_alarm_no_more_often_than_is_set(fitted, 
         alarmed = load_detector(fitted.parts, rate=rate).scan(seen, streams).any(axis=1)
         assert alarmed[:25].sum() <= 1  # so the kinds that lean less would add next to none
         shares.append(alarmed.sum() / 1000)
-        # The fit saw 200 kinds, so it knows their worst to within about one in 200.
-        assert shares[-1] <= rate + 1.5 / 200
+        # The fit saw 200 kinds, which leaves it one kind and one standard error of doubt.
+        assert shares[-1] <= rate + 1 / 200 + np.sqrt(rate / 200)
     assert shares == sorted(shares)
     assert shares[0] < shares[-1]
 

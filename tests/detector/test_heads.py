@@ -37,7 +37,9 @@ def test_requests_of_unseen_honest_kinds_are_refused_at_the_budget_that_is_set(f
     for budget in (GuardSettings().budget, 0.02, 0.1):
         refused = np.mean(probe(fitted, budget=budget).margins(states) > 0)
         # The heads divide the budget, and a prompt that both hit is refused only once.
-        assert 0.4 * budget <= refused <= 1.25 * budget
+        assert refused >= 0.4 * budget
+        # Two standard errors, for a threshold that comes from 4,000 honest prompts.
+        assert refused <= budget + 2 * np.sqrt(budget / 4000)
 
 
 def test_an_unseen_method_is_refused(fitted):
