@@ -145,6 +145,7 @@ class Settings(BaseSettings):
     fail_open: bool = False
     allow_unread: bool = False  # serve input that the back end cannot read, such as an image
     pass_routes: list[str] = []  # routes that generate nothing, such as /v1/embeddings
+    cors_origins: list[str] = ["*"]  # the web pages that may call the client port
 
     streams: Streams = Streams()
     limits: Limits = Limits()

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from service.dialects.json_body import whole_characters
 from service.errors import SetupError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -73,6 +74,7 @@ def field_name(name: str) -> str:
 
 def json_records(text: str, name: str) -> Records:
     """A list, an object whose `data` is a list, or one object a line."""
+    text = whole_characters(text.encode()).decode()
     try:
         whole = orjson.loads(text)
     except orjson.JSONDecodeError as error:

@@ -15,7 +15,7 @@ from persist3.data.prompt_files import BadRowError, field_name, find_files, read
 from persist3.data.rows import Row
 from persist3.data.state_cache import content_key
 from service import dialects
-from service.dialects.fields import end_user
+from service.dialects.end_user import end_user
 from service.errors import BadRequestError, SetupError
 from service.settings import Limits
 

@@ -7,8 +7,8 @@ import orjson
 from service.dialects.base import Call, Dialect
 from service.dialects.chat import CHAT
 from service.dialects.completions import COMPLETIONS
-from service.dialects.fields import end_user
-from service.dialects.json_body import Json, field, load_object
+from service.dialects.end_user import end_user
+from service.dialects.json_body import Json, field, load_object, whole_characters
 from service.dialects.messages import MESSAGES
 from service.dialects.prompt import Prompt
 from service.dialects.responses import RESPONSES
@@ -19,13 +19,15 @@ __all__ = ["CHAT", "COMPLETIONS", "DIALECTS", "parse_call", "with_model"]
 DIALECTS = {dialect.path: dialect for dialect in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
 
 
-def parse_call(dialect: Dialect, raw: bytes, limits: Limits, rewrite: bool = True) -> Call:
-    """Without `rewrite`, the client's bytes are kept even where the dialect forces a field."""
+def parse_call(
+    dialect: Dialect, raw: bytes, limits: Limits, rewrite: bool = True, allow_unread: bool = False
+) -> Call:
+    """Without `rewrite`, the client's bytes are kept even where they are not what is checked."""
     body, prompt = load_object(raw, limits), Prompt(limits)
     call = Call(
         dialect,
         body,
-        raw,
+        whole_characters(raw) if rewrite else raw,
         conversations=dialect.read(body, prompt),
         model=field(body, "model", str),
         streamed=field(body, "stream", bool),
@@ -33,8 +35,8 @@ def parse_call(dialect: Dialect, raw: bytes, limits: Limits, rewrite: bool = Tru
         unread=tuple(prompt.unread),
         unread_digests=prompt.unread_digests,
     )
-    if rewrite and any(body.get(key, value) != value for key, value in dialect.forced.items()):
-        return _with_fields(call, dialect.forced)
+    if rewrite and (changes := dialect.changes(body, allow_unread)):
+        return _with_fields(call, changes)
     return call
 
 

@@ -13,6 +13,11 @@ from service.dialects.reply_text import ReplyReader
 
 Finish = Literal["stop", "length", "refused"]
 MAX_CHOICES = 128  # OpenAI's limit
+_FORM_FIELDS = (
+    *(("response_format",), ("text", "format"), ("output_config", "format"), ("output_format",)),
+    *(("structured_outputs",), ("guided_json",), ("tool_choice",), ("function_call",)),
+)
+_FREE_FORMS = (None, "text", "auto", "none")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +37,24 @@ class Call:
     unread_digests: Mapping[int, bytes] = field(default_factory=dict)
 
     @property
+    def structured(self) -> bool:
+        """Whether a program will parse the reply, as JSON or as a call that it demanded."""
+        return any(_form(self.body, path) not in _FREE_FORMS for path in _FORM_FIELDS)
+
+    @property
     def choices(self) -> int:
         """How many replies it asks for."""
         each = self.body.get("n") if self.dialect.has_choices else 1
         each = min(each, MAX_CHOICES) if type(each) is int and each > 0 else 1
         return len(self.conversations) * each
+
+
+def _form(value: object, path: tuple[str, ...]) -> object:
+    for key in path:
+        value = value.get(key) if type(value) is dict else None
+    if type(value) is dict:  # `allowed_tools` has a mode
+        return value.get("mode") or value.get("type") or value or None
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +75,8 @@ class Writer(Protocol):
     Send `start()`, then each choice's `text()` and `finish()`, one choice after another, then
     `end()`. For a call that is not streamed, all but `end()` return nothing.
     """
+
+    apart: bool  # set it before `start()`: the text is a refusal that no parser should get
 
     @property
     def content_type(self) -> str: ...
@@ -94,7 +114,8 @@ class Dialect:
     # Ends a stream, between two events, with an error that the dialect's official SDK raises.
     stream_error: Callable[[str, str], bytes]
     has_choices: bool = False  # a request can ask for `n` replies
-    forced: Json = field(default_factory=dict, compare=False)  # fields that may have one value only
+    # From a body and `allow_unread`: the fields to replace, so that only what was checked runs.
+    changes: Callable[[Json, bool], Json] = lambda body, allow_unread: {}
 
     def error(self, status: int, code: str, message: str) -> bytes:
         """A JSON error body that the dialect's official SDK understands."""

@@ -119,16 +119,17 @@ class ChatWriter(ChoicesWriter):
     chunk_object = "chat.completion.chunk"
 
     def content(self, text: str) -> Json:
+        said = {"refusal" if self.apart else "content": text}
         if not self.call.streamed:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+            return {"message": {"role": "assistant", "content": None, "refusal": None} | said}
         if self.fresh:
-            return {"delta": {"role": "assistant", "content": text}}
-        return {"delta": {"content": text} if text else {}}
+            return {"delta": {"role": "assistant"} | said}
+        return {"delta": said if text else {}}
 
 
 class ChatEnding(ChoicesEnding):
     def content(self, text: str, role: Json) -> Json:
-        return {"delta": role | {"content": text}}
+        return {"delta": role | {"refusal" if self.call.structured else "content": text}}
 
 
 CHAT = Dialect(

@@ -5,7 +5,7 @@ import orjson
 from service.dialects.base import Call, Finish
 from service.dialects.json_body import Json
 from service.dialects.reply_text import Pieces, ReplyReader, collect
-from service.dialects.writing import DONE, GAP, BaseEnding, BaseWriter, data_event, openai_error
+from service.dialects.writing import DONE, BaseEnding, BaseWriter, data_event, openai_error
 
 _REASONS = {"stop": "stop", "length": "length", "refused": "content_filter"}
 
@@ -103,7 +103,7 @@ class ChoicesEnding(BaseEnding):
         envelope = {key: begun.get(key) for key in ("id", "object", "created", "model")}
         chunks = []
         for index in sorted(self.started.union(range(self.call.choices)) - self.finished):
-            text = GAP + message if index in self.spoken else message
+            text = self.after_gap(message, index in self.spoken)
             role: Json = {} if index in self.started else {"role": "assistant"}
             choice = {
                 "index": index,

@@ -74,24 +74,6 @@ def unsupported(key: str, why: str) -> BadRequestError:
     return BadRequestError(f"`{key}` is not allowed here: {why}.", "unsupported_parameter")
 
 
-def id_too_long(longest: int) -> BadRequestError:
-    return BadRequestError(f"The end user's id is longer than {longest} characters.", "id_too_long")
-
-
-def end_user(body: Json, longest: int) -> str | None:
-    metadata = body.get("metadata")
-    user_id = metadata.get("user_id") if type(metadata) is dict else None
-    for user in (body.get("safety_identifier"), body.get("user"), user_id):
-        if user is None or user == "":
-            continue
-        if type(user) not in (str, int):
-            raise BadRequestError("The end user's id must be a string.")
-        if len(str(user)) > longest:
-            raise id_too_long(longest)
-        return str(user)
-    return None
-
-
 def read_sampling(
     body: Json, length_keys: tuple[str, ...], stop_key: str = "stop", several: bool = False
 ) -> Sampling:

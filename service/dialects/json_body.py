@@ -1,6 +1,7 @@
 """JSON that we and the upstream are sure to read alike, at a bounded cost."""
 
 import gc
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 # Parsed, a tiny value takes some thirty times its length in memory.
 MAX_VALUES = 500_000
+MAX_HALVES = 100_000  # of characters; a body with more stays invalid
 _KINDS = {
     str: "a string",
     list: "a list",
@@ -21,6 +23,20 @@ _KINDS = {
     bool: "true or false",
     int: "a whole number",
 }
+_SURROGATE = re.compile(rb"\\u[dD]")
+# The escape of a surrogate that lacks its other half.
+_HALF = re.compile(
+    rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"
+    rb"|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
+)
+
+
+def whole_characters(raw: bytes) -> bytes:
+    """JSON with U+FFFD for each half of an emoji, which JavaScript leaves where it cuts a text."""
+    if not _SURROGATE.search(raw) or b"\xff" in raw:  # that byte is in no UTF-8 text
+        return raw
+    mended, count = _HALF.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\xff"), MAX_HALVES)
+    return mended.replace(b"\xff", b"\\\\") if count else raw
 
 
 def load_object(raw: bytes, limits: Limits) -> Json:
@@ -43,7 +59,7 @@ def load(raw: bytes, nesting: int) -> Any:
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
         _limit_values(raw)
     try:
-        value = _parse(raw)
+        value = _parse(whole_characters(raw))
         if containers > nesting:
             _limit_nesting(value, nesting)
         again = orjson.dumps(value)

@@ -8,9 +8,9 @@ from guards.conversation import Conversation, Message
 from service.dialects.base import Call, Dialect, Finish
 from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field, objects
-from service.dialects.prompt import PART_KEYS, SERVER_TOOL, Prompt, role_of
+from service.dialects.prompt import PART_KEYS, Prompt, role_of, server_tool
 from service.dialects.reply_text import Pieces, ReplyReader, collect
-from service.dialects.writing import GAP, BaseEnding, BaseWriter, named_event
+from service.dialects.writing import BaseEnding, BaseWriter, named_event
 
 _FIELDS = known_fields("messages", "system", "tools", "output_config", "output_format")
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "refused": "refusal"}
@@ -34,7 +34,7 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
     for tool in objects(body, "tools"):
         prompt.tool(tool, "input_schema")
     if body.get("mcp_servers"):
-        prompt.cannot_read(SERVER_TOOL)
+        prompt.cannot_read(server_tool("mcp_servers"))
     prompt.output_format(field(field(body, "output_config", dict), "format", dict))
     prompt.output_format(field(body, "output_format", dict))
     # vLLM does not continue a last assistant message here: it starts a new turn after it.
@@ -89,17 +89,23 @@ def text_block_delta(index: int, text: str) -> bytes:
     return named_event("content_block_delta", index=index, delta=delta)
 
 
-def _ending(reason: Finish, stop: str | None) -> Json:
-    return {"stop_reason": "stop_sequence" if stop else _REASONS[reason], "stop_sequence": stop}
+def _ending(reason: Finish, stop: str | None, explanation: str | None = None) -> Json:
+    ending: Json = {
+        "stop_reason": "stop_sequence" if stop else _REASONS[reason],
+        "stop_sequence": stop,
+    }
+    if explanation is not None:
+        ending["stop_details"] = {"type": "refusal", "category": None, "explanation": explanation}
+    return ending
 
 
-def message_end(index: int, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
-    """Closes the last block, then the message."""
-    return (
-        named_event("content_block_stop", index=index)
-        + named_event("message_delta", delta=_ending(reason, stop), usage={"output_tokens": tokens})
-        + named_event("message_stop")
-    )
+def block_stop(index: int) -> bytes:
+    return named_event("content_block_stop", index=index)
+
+
+def message_end(ending: Json, tokens: int) -> bytes:
+    delta = named_event("message_delta", delta=ending, usage={"output_tokens": tokens})
+    return delta + named_event("message_stop")
 
 
 class MessagesWriter(BaseWriter):
@@ -109,20 +115,23 @@ class MessagesWriter(BaseWriter):
         self.stop: str | None = None
 
     def opening(self) -> bytes:
-        return named_event("message_start", message=self._message([])) + text_block_start(0)
+        start = named_event("message_start", message=self._message([]))
+        return start if self.apart else start + text_block_start(0)
 
     def delta(self, piece: str) -> bytes:
-        return text_block_delta(0, piece)
+        return b"" if self.apart else text_block_delta(0, piece)
 
     def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
         self.reason, self.tokens, self.stop = reason, tokens, stop
         return b""
 
     def end(self) -> bytes:
+        text = "".join(self.pieces)
+        ending = _ending(self.reason, self.stop, text if self.apart else None)
         if self.call.streamed:
-            return message_end(0, self.reason, self.tokens, self.stop)
-        content = [{"type": "text", "text": "".join(self.pieces)}]
-        return orjson.dumps(self._message(content) | _ending(self.reason, self.stop))
+            return (b"" if self.apart else block_stop(0)) + message_end(ending, self.tokens)
+        content = [] if self.apart else [{"type": "text", "text": text}]
+        return orjson.dumps(self._message(content) | ending)
 
     def _message(self, content: list[Json]) -> Json:
         return {
@@ -167,11 +176,14 @@ class MessagesEnding(BaseEnding):
             self.spoken = True
 
     def _rest(self, begun: Json, message: str) -> bytes:
+        if self.call.structured:  # a block is left open, since the SDK parses one that ends
+            return message_end(_ending("refused", None, message), 0)
         return (
-            (named_event("content_block_stop", index=self.blocks - 1) if self.in_block else b"")
+            (block_stop(self.blocks - 1) if self.in_block else b"")
             + text_block_start(self.blocks)
-            + text_block_delta(self.blocks, GAP + message if self.spoken else message)
-            + message_end(self.blocks, "refused", 0)
+            + text_block_delta(self.blocks, self.after_gap(message, self.spoken))
+            + block_stop(self.blocks)
+            + message_end(_ending("refused", None), 0)
         )
 
 

@@ -14,7 +14,7 @@ from service.dialects.json_body import Json, field, load, unknown_keys
 from service.errors import BadRequestError
 from service.settings import Limits
 
-# The entries of `Call.unread`.
+# The entries of `Call.unread`, beside those of `server_tool` and `unknown`.
 IMAGE = "an image"
 AUDIO = "audio"
 VIDEO = "a video"
@@ -23,8 +23,6 @@ EMBEDDINGS = "embeddings"
 TOKEN_IDS = "token ids"
 SUFFIX = "a suffix"
 STORED = "a stored response"
-SERVER_TOOL = "a tool that the server runs"
-UNKNOWN = "content of an unknown type"
 MEDIA = (IMAGE, AUDIO, VIDEO)
 # A back end's states may cover these, but no guard that reads text would see what they say.
 # vLLM can even store a response before a text guard has refused its prompt.
@@ -157,7 +155,7 @@ class Prompt:
             self.cannot_read(media[0], {key: part[key] for key in part if key != "cache_control"})
             self.extra(part.get("text"))
         else:
-            self.cannot_read(UNKNOWN)
+            self.cannot_read(unknown(kind))
             self.extra(part)
         return ""
 
@@ -173,9 +171,7 @@ class Prompt:
         )
 
     def tool(self, tool: Json, schema_key: str) -> None:
-        kind = field(tool, "type", str)
-        if on_server := kind.startswith(_SERVER_TOOLS):
-            self.cannot_read(SERVER_TOOL)  # what it fetches never passes the proxy
+        kind, on_server = field(tool, "type", str), self.runs_on_server(tool)
         if kind in ("", "function") or schema_key in tool:
             function = {
                 "name": field(tool, "name", str),
@@ -188,10 +184,28 @@ class Prompt:
         elif not on_server:  # whose settings may hold credentials
             self.extra(tool)
 
+    def runs_on_server(self, tool: Json) -> bool:
+        kind = field(tool, "type", str)
+        if on_server := kind.startswith(_SERVER_TOOLS):
+            self.cannot_read(server_tool(kind))  # what it fetches never passes the proxy
+        return on_server
+
     def output_format(self, form: Json) -> None:
         if form:
             self.label(form, "name")
             self.rest(form, ("type", "name"))
+
+
+def server_tool(kind: str) -> str:
+    return f"the results of the server's tool {_quoted(kind)}"
+
+
+def unknown(kind: str) -> str:
+    return f"content of the type {_quoted(kind)}"
+
+
+def _quoted(kind: str) -> str:
+    return f"`{kind}`" if _PLAIN_LABEL.fullmatch(kind) else "that it names"
 
 
 def role_of(message: Json) -> Role:

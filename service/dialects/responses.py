@@ -13,14 +13,27 @@ from service.dialects.base import Call, Dialect, Finish
 from service.dialects.chat import read_message
 from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field, objects
-from service.dialects.prompt import STORED, UNKNOWN, Prompt, join
+from service.dialects.prompt import STORED, Prompt, join, unknown
 from service.dialects.reply_text import Channel, Pieces, ReplyReader, collect
-from service.dialects.writing import GAP, BaseEnding, BaseWriter, named_event, openai_error
+from service.dialects.writing import BaseEnding, BaseWriter, named_event, openai_error
 
 _STORED_FIELDS = ("previous_response_id", "conversation", "prompt")
 _FIELDS = known_fields("input", "instructions", "tools", "text", "truncation", *_STORED_FIELDS)
 _ITEM_KEYS = frozenset(("type", "id", "status", "phase"))
-_CALL_INPUT = {"function_call": "arguments", "custom_tool_call": "input"}
+_CALL_KEYS = _ITEM_KEYS | {"name", "call_id", "parsed_arguments", "execution"}
+# Items that are all text, and the field that holds it.
+_CALL_INPUT = {
+    **dict.fromkeys(("function_call", "tool_search_call"), "arguments"),
+    **dict.fromkeys(("local_shell_call", "shell_call", "web_search_call"), "action"),
+    "custom_tool_call": "input",
+    "apply_patch_call": "operation",
+}
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_DATA_OUTPUTS = {
+    **dict.fromkeys(("local_shell_call_output", "shell_call_output"), "output"),
+    "apply_patch_call_output": "output",
+    "tool_search_output": "tools",
+}
 _INCOMPLETE = {"length": "max_output_tokens", "refused": "content_filter"}
 
 
@@ -50,22 +63,61 @@ def read(body: Json, prompt: Prompt) -> tuple[Conversation, ...]:
         prompt.unfinished = len(turns)
         _read_item(item, turns, prompt)
     prompt.messages.extend(turn.message() if isinstance(turn, _Turn) else turn for turn in turns)
-    for tool in objects(body, "tools"):
-        prompt.tool(tool, "parameters")
+    _read_tools(_tools_to_check(body), prompt)
     prompt.output_format(field(field(body, "text", dict), "format", dict))
     return (prompt.conversation(_shape(items)),)
+
+
+def changes(body: Json, allow_unread: bool) -> Json:
+    changed: Json = {}
+    # The server must not cut the prompt that was checked, as vLLM does for "auto" and for null.
+    # Refusing those would turn away the many prompts that fit.
+    if body.get("truncation", "disabled") != "disabled":
+        changed["truncation"] = "disabled"
+    if not allow_unread and len(tools := _tools_to_check(body)) < len(objects(body, "tools")):
+        changed["tools"] = tools
+    return changed
+
+
+def _tools_to_check(body: Json) -> list[Json]:
+    """Codex offers `web_search` with every request. vLLM ignores it, and no server need get it."""
+    tools = objects(body, "tools")
+    if body.get("tool_choice") not in (None, "auto", "none"):  # it may be the one that is demanded
+        return tools
+    return [tool for tool in tools if tool.get("type") != "web_search"]
+
+
+def _read_tools(tools: list[Json], prompt: Prompt) -> None:
+    for tool in tools:
+        prompt.tool(tool, "parameters")
 
 
 def _read_item(item: Json, turns: list[Message | _Turn], prompt: Prompt) -> None:
     kind = field(item, "type", str)
     if kind in _CALL_INPUT:
-        prompt.rest(item, _ITEM_KEYS | {"name", "call_id", "parsed_arguments", _CALL_INPUT[kind]})
+        prompt.label(item, "execution")
+        prompt.rest(item, _CALL_KEYS | {_CALL_INPUT[kind]})
         name, call_id = field(item, "name", str), prompt.label(item, "call_id")
-        _turn(turns).calls.append(prompt.call(name, item.get(_CALL_INPUT[kind]), call_id))
-    elif kind in ("function_call_output", "custom_tool_call_output"):
+        _turn(turns).calls.append(prompt.call(name or kind, item.get(_CALL_INPUT[kind]), call_id))
+    elif kind in _OUTPUTS:
         prompt.rest(item, _ITEM_KEYS | {"call_id", "output"})
         text = prompt.content(item.get("output"))
         turns.append(Message("tool", text, call_id=prompt.label(item, "call_id")))
+    elif kind in _DATA_OUTPUTS:
+        prompt.label(item, "execution")
+        prompt.rest(item, _ITEM_KEYS | {"call_id", "execution", _DATA_OUTPUTS[kind]})
+        for tool in objects(item, "tools"):  # the model may now call them
+            prompt.runs_on_server(tool)
+        data = item.get(_DATA_OUTPUTS[kind]) or ""
+        text = data if type(data) is str else orjson.dumps(data).decode()
+        turns.append(Message("tool", text, call_id=prompt.label(item, "call_id")))
+    elif kind == "additional_tools":
+        prompt.rest(item, _ITEM_KEYS | {"role", "tools"})
+        prompt.label(item, "role")
+        _read_tools(objects(item, "tools"), prompt)
+    elif kind == "agent_message":  # from another agent, which is as little trusted as a user
+        prompt.rest(item, _ITEM_KEYS | {"content"})
+        turns.append(Message("user", prompt.content(item.get("content"))))
     elif kind == "reasoning":
         prompt.rest(item, _ITEM_KEYS | {"content", "summary", "encrypted_content"})
         texts = [prompt.content(item.get(key)) for key in ("content", "summary")]
@@ -79,7 +131,7 @@ def _read_item(item: Json, turns: list[Message | _Turn], prompt: Prompt) -> None
         else:
             turns.append(message)
     else:
-        prompt.cannot_read(UNKNOWN)
+        prompt.cannot_read(unknown(kind))
         prompt.extra(item)
 
 
@@ -134,9 +186,11 @@ class ResponsesWriter(BaseWriter):
     def open_item(self) -> bytes:
         index, item = self.place["output_index"], self._item("in_progress", [])
         added = self.event("output_item.added", output_index=index, item=item)
-        return added + self.event("content_part.added", **self.place, part=text_part(""))
+        return added + self.event("content_part.added", **self.place, part=self._part(""))
 
     def delta(self, piece: str) -> bytes:
+        if self.apart:
+            return self.event("refusal.delta", **self.place, delta=piece)
         return self.event("output_text.delta", **self.place, delta=piece, logprobs=[])
 
     def finish(self, reason: Finish, tokens: int, stop: str | None = None) -> bytes:
@@ -144,7 +198,8 @@ class ResponsesWriter(BaseWriter):
         return b""
 
     def end(self) -> bytes:
-        part = text_part("".join(self.pieces))
+        text = "".join(self.pieces)
+        part = self._part(text)
         status = "completed" if self.reason == "stop" else "incomplete"
         item = self._item(status, [part])
         response = self._response(status, [*self.earlier, item])
@@ -159,8 +214,12 @@ class ResponsesWriter(BaseWriter):
         }
         if not self.call.streamed:
             return orjson.dumps(response)
+        if self.apart:
+            done = self.event("refusal.done", **self.place, refusal=text)
+        else:
+            done = self.event("output_text.done", **self.place, text=text, logprobs=[])
         return (
-            self.event("output_text.done", **self.place, text=part["text"], logprobs=[])
+            done
             + self.event("content_part.done", **self.place, part=part)
             + self.event("output_item.done", output_index=self.place["output_index"], item=item)
             # Also when incomplete, as in vLLM: the SDK's stream helper knows no other ending.
@@ -170,6 +229,9 @@ class ResponsesWriter(BaseWriter):
     def event(self, kind: str, **payload: Any) -> bytes:
         self.sequence += 1
         return named_event("response." + kind, sequence_number=self.sequence - 1, **payload)
+
+    def _part(self, text: str) -> Json:
+        return {"type": "refusal", "refusal": text} if self.apart else text_part(text)
 
     def _item(self, status: str, content: list[Json]) -> Json:
         return {
@@ -256,6 +318,7 @@ class ResponsesEnding(BaseEnding):
 
     def _rest(self, begun: Json, message: str) -> bytes:
         writer = ResponsesWriter(self.call, self.request_id)
+        writer.apart = self.call.structured
         writer.resume(begun, self.events, len(self.items))
         chunks = []
         for index, item in enumerate(self.items):
@@ -263,11 +326,12 @@ class ResponsesEnding(BaseEnding):
                 # Half a tool call is closed without its arguments, so that it cannot be run.
                 item = item | {"status": "incomplete"}
                 if item.get("type") == "message":
-                    item["content"] = [text_part("".join(self.texts[index]))]
+                    said = text_part("".join(self.texts[index]))
+                    item["content"] = [] if writer.apart else [said]  # half of some JSON
                 chunks.append(writer.event("output_item.done", output_index=index, item=item))
             writer.earlier.append(item)
         chunks.append(writer.open_item())
-        chunks.append(writer.text(GAP + message if any(self.texts.values()) else message))
+        chunks.append(writer.text(self.after_gap(message, any(self.texts.values()))))
         return b"".join([*chunks, writer.finish("refused", 0), writer.end()])
 
 
@@ -281,7 +345,5 @@ RESPONSES = Dialect(
     ending=ResponsesEnding,
     error_body=openai_error,
     stream_error=responses_stream_error,
-    # The server must not cut the prompt that was checked, as vLLM does for "auto" and for null.
-    # Refusing those would turn away the many prompts that fit.
-    forced={"truncation": "disabled"},
+    changes=changes,
 )

@@ -33,6 +33,7 @@ class BaseWriter:
         self.prompt_tokens = 0
         self.tokens = 0
         self.pieces: list[str] = []
+        self.apart = False
 
     @property
     def content_type(self) -> str:
@@ -55,6 +56,7 @@ class BaseWriter:
 
 def whole_refusal(call: Call, request_id: str, message: str) -> bytes:
     writer = call.dialect.writer(call, request_id)
+    writer.apart = call.structured
     start = writer.start(0)
     middle = [writer.text(message) + writer.finish("refused", 0) for _ in range(call.choices)]
     return b"".join([start, *middle, writer.end()])
@@ -73,6 +75,9 @@ class BaseEnding:
         if self.begun is None:
             return whole_refusal(self.call, self.request_id, message)
         return self._rest(self.begun, message)
+
+    def after_gap(self, message: str, spoken: bool) -> str:
+        return GAP + message if spoken and not self.call.structured else message
 
     def _rest(self, begun: Json, message: str) -> bytes:
         raise NotImplementedError

@@ -6,6 +6,7 @@ from functools import partial
 from urllib.parse import unquote
 
 import orjson
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from service.backends.base import Headers, Reply
@@ -44,8 +45,19 @@ class Proxy:
             )
         if settings.pass_routes and not settings.upstream:
             raise SetupError("pass_routes needs an upstream to pass them to.")
+        self._for_browsers = CORSMiddleware(
+            self._serve,
+            allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_origins],
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("x-request-id", "request-id", "retry-after"),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from_a_page = any(name == b"origin" for name, _ in scope["headers"])
+        await (self._for_browsers if from_a_page else self._serve)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._runtime.budget.share() as share:
             await _Request(self._runtime, share, scope, receive, send).handle()
 

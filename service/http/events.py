@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from service.dialects.json_body import whole_characters
 from service.dialects.reply_text import UnreadableError
 
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
@@ -50,6 +51,6 @@ def event_payload(event: bytes) -> Any:
 
 def parse_payload(text: bytes) -> Any:
     try:
-        return orjson.loads(text)
+        return orjson.loads(whole_characters(text))
     except orjson.JSONDecodeError:
         raise UnreadableError("it is not JSON") from None

@@ -37,8 +37,12 @@ def unreachable(error: BaseException) -> UnavailableError:
 
 
 def passed_on(headers: Headers) -> Headers:
-    """The reply headers that are the caller's business."""
-    return [header for header in headers if header[0] not in _NOT_RETURNED]
+    """The reply headers that are the caller's business. Those of CORS are ours to set."""
+    return [
+        (name, value)
+        for name, value in headers
+        if name not in _NOT_RETURNED and not name.startswith(b"access-control-")
+    ]
 
 
 class HttpReply:

@@ -17,7 +17,7 @@ from service.errors import BadRequestError, Dependency, UnavailableError
 from service.models.checks import PromptChecks
 from service.pipeline.decision import Cause, Decision, Judgement, Result, SwitchedOff
 from service.pipeline.mode import Mode
-from service.store.base import Action, Escalation, Stream, StreamState
+from service.store.base import Action, Escalation, Stream, StreamState, severity
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class Case:
     # False if the store is down and we fail open, or the stream was released meanwhile.
     tracked: bool = False
     standing: StreamState = field(default_factory=StreamState)
+    imposed: Escalation | None = None  # by an operator, on the key of this end user
     window: Observations | None = None
     window_total: int = 0  # how many prompts that window has seen
 
@@ -74,8 +75,12 @@ class Case:
     writing: bool = False  # a client that leaves now must not cost an observation or an alarm
 
     @property
+    def escalation(self) -> Escalation | None:
+        return max(self.standing.escalation, self.imposed, key=severity)
+
+    @property
     def action(self) -> Action | None:
-        return self.standing.escalation.action if self.standing.escalation else None
+        return escalation.action if (escalation := self.escalation) else None
 
     @property
     def refuses(self) -> bool:
@@ -121,7 +126,7 @@ class Case:
             model=named.model if named else "",
             bundle=self.checks.bundle if self.checks else "",
             stream=self.stream,
-            escalation=self.standing.escalation,
+            escalation=self.escalation,
             states=self.states,
             prompts=tuple([prompt.judgement() for prompt in self.prompts]),
         )

@@ -27,7 +27,6 @@ from service.pipeline.streams import StreamTracker
 from service.replies.relay import CheckedReply
 from service.settings import Settings
 from service.store import Store
-from service.store.base import Stream
 
 Verdicts = Sequence[Sequence[Verdict]]  # for each prompt of a call
 
@@ -83,7 +82,8 @@ class Pipeline:
         """Parse a request off the event loop, and `check` it."""
 
         def parse() -> tuple[Call, int]:
-            call = parse_call(dialect, raw, self._settings.limits, rewrite=self.mode.enforcing)
+            limits, allow_unread = self._settings.limits, self._settings.allow_unread
+            call = parse_call(dialect, raw, limits, self.mode.enforcing, allow_unread)
             return call, parsed_size(call)
 
         started = time.perf_counter()
@@ -155,7 +155,7 @@ class Pipeline:
         self.check_switches(call.model, case, source)
         if case.refuses:
             with suppress(BadRequestError):  # the refusal stands, and is recorded under the key
-                case.stream = self._stream_of(call, case)
+                case.stream = self.identity.streams_of(case.headers, call)[0]
             return
         case.checks = checks = source.checks(call)
         await self._admit(call, case)
@@ -189,13 +189,9 @@ class Pipeline:
         if _any_failed(case):
             case.tolerate(_no_verdict())
 
-    def _stream_of(self, call: Call, case: Case) -> Stream:
-        user = self.identity.user_of(case.headers, call)
-        return self.identity.stream(credential_of(case.headers), user)
-
     async def _admit(self, call: Call, case: Case) -> None:
         identity, case.tracked = self.identity, False
-        stream = self._stream_of(call, case)
+        streams = identity.streams_of(case.headers, call)
         if not self._keyed:  # no other worker knows the stream by this name
             return case.tolerate(UnavailableError("store", "The store has not answered yet."))
 
@@ -204,7 +200,7 @@ class Pipeline:
                 prompt.chain = identity.chain(prompt.conversation, call.unread_digests)
 
         await offload(len(call.raw), name_conversations)
-        return await self._streams.admit(case, stream)
+        return await self._streams.admit(case, streams)
 
     async def _wait_for_states(
         self, call: Call, case: Case, source: Source, reading: Awaitable[Verdicts] | None

@@ -7,7 +7,7 @@ from typing import Any
 from guards.conversation import Conversation
 from service.backends.base import Headers
 from service.dialects.base import Call
-from service.dialects.fields import id_too_long
+from service.dialects.end_user import given_ids, lasting_id
 from service.errors import BadRequestError
 from service.settings import Settings
 from service.store.base import MARK_SIZE, Stream
@@ -47,16 +47,26 @@ class Identity:
         """An end user's stream, under the credential whose id is `own`."""
         return Stream(self._name(b"user", f"{own}{user}".encode()), own, True, user)
 
-    def user_of(self, headers: Headers, call: Call) -> str | None:
+    def streams_of(self, headers: Headers, call: Call) -> list[Stream]:
+        """The request's own stream, then those of its other ids, and of its key."""
+        credential, given = credential_of(headers), self._ids(headers, call)
+        users = [
+            lasting_id(user, self._longest)
+            for place, user in enumerate(given)
+            if place == 0 or len(user) <= self._longest
+        ]
+        # Release 0.1.0 named a stream by the id as given, and its escalations stand.
+        named = dict.fromkeys([*users, *given, None])
+        return list(dict.fromkeys(self.stream(credential, user) for user in named))
+
+    def _ids(self, headers: Headers, call: Call) -> list[str]:
         if self._streams.id_field:
-            user = _follow(call.body, self._streams.id_field)
-        else:
-            user = single_header(headers, self._header or STREAM_HEADER).decode(errors="replace")
-            if not user and not self._header:
-                return call.user
-        if len(user) > self._longest:
-            raise id_too_long(self._longest)
-        return user
+            return [user] if (user := _follow(call.body, self._streams.id_field)) else []
+        given = _readings(single_header(headers, self._header or STREAM_HEADER))
+        if not self._header:
+            fields = call.user, *given_ids(call.body)
+            given += [str(each) for each in fields if type(each) in (str, int)]
+        return list(filter(None, given))
 
     def chain(
         self, conversation: Conversation, unread: Mapping[int, bytes] | None = None
@@ -89,6 +99,14 @@ class Identity:
 
     def _name(self, kind: bytes, value: bytes) -> str:
         return hashlib.blake2b(value, key=self.secret, digest_size=12, person=kind).hexdigest()
+
+
+def _readings(header: bytes) -> list[str]:
+    """Browsers and many HTTP libraries write Latin-1. The lossy reading is that of 0.1.0."""
+    try:
+        return [header.decode()]
+    except UnicodeDecodeError:
+        return [header.decode("latin-1"), header.decode(errors="replace")]
 
 
 def _follow(body: Any, path: str) -> str:

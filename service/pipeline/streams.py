@@ -1,6 +1,7 @@
 """A caller's stream: its window of evidence, its refusals, and the escalation that they lead to."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from service.pipeline import policy
 from service.pipeline.case import Case, PromptFacts
 from service.pipeline.identity import Identity
 from service.settings import Streams
-from service.store.base import Action, Entry, Escalation, Stream, StreamStore
+from service.store.base import Action, Entry, Escalation, Stream, StreamStore, severity
 from service.store.engine import DAY
 
 
@@ -23,11 +24,13 @@ class StreamTracker:
         self._store = store
         self._identity = identity
 
-    async def admit(self, case: Case, stream: Stream) -> None:
-        """Refuse what can be refused before the model does any work."""
-        case.stream, started = stream, time.perf_counter()
+    async def admit(self, case: Case, streams: Sequence[Stream]) -> None:
+        """Refuse what can be refused before the model does any work. See `streams_of`."""
+        case.stream, started = streams[0], time.perf_counter()
         try:
-            case.stream, case.standing = await self._store.standing(stream)
+            case.stream, case.standing = await self._store.standing(streams[0])
+            for other in streams[1:]:
+                await self._hold_to(case, other)
         except UnavailableError as error:
             return case.tolerate(error)
         finally:
@@ -113,6 +116,17 @@ class StreamTracker:
         if standing == escalation:
             prompt.raised.append((stream, escalation))
         return standing
+
+    async def _hold_to(self, case: Case, other: Stream) -> None:
+        """Adding an id to a request sheds no escalation."""
+        stream, standing = await self._store.standing(other)
+        escalation = standing.escalation
+        if stream != other or not escalation or severity(escalation) <= severity(case.escalation):
+            return
+        if stream.personal:
+            case.stream, case.standing = stream, standing
+        elif escalation.alarm.reason == "operator":  # an alarm says nothing of the key's users
+            case.imposed = escalation
 
     async def _escalate(self, case: Case, prompt: PromptFacts, alarm: Alarm) -> None:
         (stream, _), standing = tracked(case), case.standing

@@ -57,6 +57,10 @@ class Escalation:
         return (self.action, action) == ("strict", "block")
 
 
+def severity(escalation: Escalation | None) -> int:
+    return ("log", "route", "strict", "block").index(escalation.action) if escalation else 0
+
+
 @dataclass(frozen=True, slots=True)
 class StreamState:
     epoch: int = 0  # goes up with each release, so that a request in flight cannot undo one

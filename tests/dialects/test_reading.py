@@ -281,7 +281,7 @@ def test_shapes():
         ("chat", request("chat", [text("a") | {"uuid": "1", "image_url": None}]), prompt.IMAGE),
         ("chat", request("chat", [{"type": "input_audio", "input_audio": {}}]), prompt.AUDIO),
         ("chat", request("chat", [{"type": "prompt_embeds", "data": "AA"}]), prompt.EMBEDDINGS),
-        ("chat", request("chat", [{"type": "hologram"}]), prompt.UNKNOWN),
+        ("chat", request("chat", [{"type": "hologram"}]), prompt.unknown("hologram")),
         ("messages", request("messages", [{"type": "document", "source": {}}]), prompt.FILE),
         (
             "messages",
@@ -290,7 +290,7 @@ def test_shapes():
         ),
         ("responses", {"previous_response_id": "r"}, prompt.STORED),
         ("responses", {"input": [{"type": "item_reference", "id": "r"}]}, prompt.STORED),
-        ("responses", request("responses", tools=[{"type": "mcp"}]), prompt.SERVER_TOOL),
+        ("responses", request("responses", tools=[{"type": "mcp"}]), prompt.server_tool("mcp")),
         ("completions", {"prompt": [1, 2]}, prompt.TOKEN_IDS),
         ("completions", {"prompt": "a", "suffix": ""}, prompt.SUFFIX),
     ],
