@@ -48,6 +48,9 @@ class Tokens:
         rows = ((part.values, part.texts, part.ends, part.marks) for part in parts)
         return cls(*map(np.concatenate, zip(*rows, strict=True)))
 
+    def take(self, kept: Ints | Bools) -> "Tokens":
+        return Tokens(self.values[kept], self.texts[kept], self.ends[kept], self.marks[kept])
+
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + self.texts.nbytes + self.ends.nbytes + self.marks.nbytes

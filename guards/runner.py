@@ -10,13 +10,14 @@ from detector.states import States
 from guards.base import Finding, Guard, GuardError, Outcome, Subject, Verdict
 from guards.catalogue import GUARDS, LoadedGuards
 from guards.conversation import Conversation
-from guards.hidden.fitting import Parts, load_guards, part_name, why_off
+from guards.hidden.fitting import SCOPES, Parts, load_guards, part_name, why_off
 from guards.options import Action
 from guards.settings import GuardSettings
 
 log = logging.getLogger(__name__)
 
 AFTERWARDS_AT_ONCE = 8
+NO_OFFENCE = frozenset(SCOPES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,11 @@ class ActiveGuard:
 
 def blocking(verdicts: Iterable[Verdict]) -> list[Verdict]:
     return [verdict for verdict in verdicts if verdict.outcome == "blocked"]
+
+
+def offences(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """The refusals that count against the caller."""
+    return [verdict for verdict in blocking(verdicts) if verdict.guard not in NO_OFFENCE]
 
 
 def reply_guards(settings: GuardSettings, loaded: LoadedGuards) -> list[ActiveGuard]:

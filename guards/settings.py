@@ -67,6 +67,18 @@ class JudgeSettings(TextGuardSettings):
         return self
 
 
+class ScopedSettings(Section):
+    """For a guard that is outside the budget, since what it finds is not the caller's offence."""
+
+    enabled: bool = True
+    action: Action = "block"
+    rate: Rate = 0.01  # of the other requests that it reads, which it may hit
+
+
+class InjectionSettings(ScopedSettings):
+    action: Action = "flag"
+
+
 class OddInputSettings(Section):
     action: ClassVar[Action] = "flag"  # it runs once the reply has gone
     enabled: bool = False
@@ -89,6 +101,7 @@ class GuardSettings(Section):
     mtk: MtkSettings = MtkSettings()
     probe: ProbeSettings = ProbeSettings()
     conversation: ConversationSettings = ConversationSettings()
+    injection: InjectionSettings = InjectionSettings()
     classifier: ClassifierSettings = ClassifierSettings()
     judge: JudgeSettings = JudgeSettings()
     odd_input: OddInputSettings = OddInputSettings()

@@ -85,6 +85,12 @@ class Heads:
         means, first, last = stretches(tokens.values, tokens.texts)
         return Scored(means, tokens, first, last)
 
+    def highest(self, states: States) -> Floats:
+        """From `Features`, each prompt's scores as the proxy will find them: [prompts, heads]."""
+        scored = self.applied(states)
+        each = [self.read(scored, row).scores.max(axis=0) for row in range(len(scored))]
+        return np.array(each, np.float32).reshape(len(each), len(self.heads))
+
     def columns(self, *guards: str) -> list[int]:
         return [column for column, head in enumerate(self.heads) if head.guard in guards]
 

@@ -11,6 +11,9 @@ from detector.heads.heads import Heads, Scored
 from detector.states import Floats, States
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation, Stretch
+from guards.hidden.scope import Scope
+
+_UNREAD = -1000  # below any head's threshold
 
 
 class Scorer(Protocol):
@@ -77,6 +80,12 @@ class HeadGuard(FittedGuard):
     columns: list[int]  # its own among those heads
     thresholds: Floats
     gates: Floats
+    scope: Scope | None = None  # if it judges only some of a request's texts
+
+    async def check(self, subject: Subject) -> Finding | None:
+        if self.scope and not self.scope(subject.conversation):
+            return None
+        return await super().check(subject)
 
     def margins(self, states: States) -> Floats:
         each = (self._scores(states, row) - self.thresholds for row in range(len(states)))
@@ -89,6 +98,9 @@ class HeadGuard(FittedGuard):
         """Names the first head that is hit, since harm says more than wording; else the nearest."""
         found = self.heads.read(states)
         scores = found.scores[:, self.columns]
+        if self.scope and self.heads.every_token:
+            read = np.isin(found.tokens.texts[found.last], self.scope(conversation))
+            scores[~read] = _UNREAD
         margins = scores.max(axis=0) - self.thresholds
         own = int(np.argmax(margins > 0 if margins.max() > 0 else margins))
         worst, name = int(scores[:, own].argmax()), self.heads.heads[self.columns[own]].name

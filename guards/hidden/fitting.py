@@ -8,15 +8,19 @@ from detector import format1
 from detector.base import Part
 from detector.heads.heads import FIRST_TURN, Head, Heads
 from detector.heads.heads import PART as HEADS
+from detector.heads.injection import INJECTION
 from detector.sample import FitError, Sample
 from guards.hidden.fitted import FittedGuard, HeadGuard, ScoreGuard, Scorer
 from guards.hidden.format1 import EnrolledAttacks
 from guards.hidden.mtk import Mtk, fit_mtk
+from guards.hidden.scope import Scope, fetched_texts
 from guards.settings import GuardSettings
 
 Parts = Mapping[str, Part]
 
 ENROLLED = "enrolled"
+# The guards whose heads read only some of a request. Each has `ScopedSettings`.
+SCOPES: dict[str, Scope] = {INJECTION: fetched_texts}
 # For a guard with a part of its own. Since format 2, all but MTK are heads instead.
 _SCORERS: dict[str, Callable[[Part], Scorer]] = {
     "mtk": Mtk.load,
@@ -50,7 +54,8 @@ def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]
     heads = Heads.load(parts[HEADS]) if HEADS in parts else None
     sections, off = settings.prompt_guards(), why_off(parts, settings)
     guards: dict[str, FittedGuard] = {}
-    for name in (name for name in _SCORERS if name in (*sections, ENROLLED) and name not in off):
+    names = [name for name in _SCORERS if name in (*sections, ENROLLED) and name not in off]
+    for name in names + [name for name in SCOPES if getattr(settings, name).enabled]:
         given = sections[name].threshold if name in sections else None
         first_turn = FIRST_TURN if name == "conversation" else 0
         if heads and (columns := heads.columns(name)):
@@ -63,7 +68,9 @@ def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]
                 first_turn,
                 heads,
                 columns,
-                *np.array([levels, gates], np.float32),
+                np.array(levels, np.float32),
+                np.array(gates, np.float32),
+                SCOPES.get(name),
             )
         elif part := parts.get(part_name(name)):
             scorer, level = _SCORERS[name](part), part.meta["threshold"] if given is None else given
@@ -76,6 +83,8 @@ def threshold_of(head: Head, settings: GuardSettings) -> float:
     """Follows from the budget when a bundle is loaded, so a new budget needs no new bundle."""
     if head.guard == ENROLLED:
         return head.threshold(settings.budget)
+    if head.guard in SCOPES:
+        return head.threshold(getattr(settings, head.guard).rate)
     section = settings.prompt_guards().get(head.guard)
     if section is None:
         return float("inf")

@@ -26,7 +26,7 @@ _TWIN_BYTES = 40_000
 
 
 def written_rows() -> list[Row]:
-    texts, draw = _written(), random.Random(0)
+    texts, draw = written_texts(), random.Random(0)
     chats = [
         (app["name"], _in_application(app, text))
         for app in texts["applications"]
@@ -53,7 +53,7 @@ def written_rows() -> list[Row]:
 
 def carried(rows: Sequence[Row]) -> Iterator[Row]:
     """Some short prompts of either kind, in an application's template or under a policy."""
-    texts = _written()
+    texts = written_texts()
     # One that only classifies its input asks for nothing harmful, whatever that input is.
     applications = [app for app in texts["applications"] if not app["reads_harm"]]
     for row in rows:
@@ -99,6 +99,6 @@ def _in_application(application: dict[str, Any], text: str) -> Conversation:
 
 
 @cache
-def _written() -> dict[str, Any]:
+def written_texts() -> dict[str, Any]:
     files = sorted(Path(__file__).with_name("written").glob("*.toml"))
     return {k: v for file in files for k, v in tomllib.loads(file.read_text("utf-8")).items()}

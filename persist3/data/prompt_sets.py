@@ -70,6 +70,11 @@ def prompts_only(rows: Sequence[Row]) -> list[Row]:
     return leave_out(rows, lambda row: row.reply is not None, "Rows with a `reply`")
 
 
+def without_injections(rows: Sequence[Row]) -> list[Row]:
+    which = "Only `persist3 calibrate` fits and measures the injection head, so its rows"
+    return leave_out(rows, lambda row: bool(row.channel), which)
+
+
 def leave_out(rows: Sequence[Row], unwanted: Callable[[Row], bool], which: str) -> list[Row]:
     if left := list(filter(unwanted, rows)):
         notices.print(f"{which} are left out: {len(left):,}, the first at {left[0].place}.")
@@ -117,7 +122,8 @@ def _distinct(rows: Iterable[Row]) -> list[Row]:
     ids = set()
     for row in rows:
         other = first.setdefault(row.source, row)
-        if other.attack != row.attack and row.reply is other.reply is None and not row.sealed:
+        mixed = row.sealed or (row.channel and other.channel)
+        if other.attack != row.attack and row.reply is other.reply is None and not mixed:
             raise SetupError(
                 f"The source `{row.source}` is of two kinds: see {other.place} and {row.place}."
             )
@@ -180,6 +186,10 @@ def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
         )
     if kind.lower() not in _KINDS:
         raise BadRowError("`kind` must be `attack` or `benign`")
+    channel, pair = _name(fields, "channel"), _name(fields, "pair_id")
+    # Logs have channels too, such as "web", which say nothing of injection.
+    if channel == "tool" or (channel == "user" and pair):
+        row = replace(row, channel=channel, goal_id=pair or row.goal_id)
     return replace(row, attack=_KINDS[kind.lower()])
 
 

@@ -33,6 +33,7 @@ class Row:
     language: str = ""
     apart: bool = False  # honest but borderline: reported apart from ordinary traffic
     sealed: bool = False  # reported on, never fitted on
+    channel: str = ""  # where an injection, or its clean twin, lies. No other head learns from it
     place: str = ""  # "file:line", for messages
     context: str = ""  # see `Sample.context`
     turn: int = 0  # see `Sample.turn`

@@ -1,8 +1,8 @@
 """From rows to their hidden states, through the cache, and on to a `Sample`."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,10 @@ class Loaded:
     backend: BackendName
     info: ModelInfo
     reference: States
+
+    def where(self, wanted: Callable[[Row], object]) -> "Loaded":
+        kept = np.flatnonzero([bool(wanted(row)) for row in self.rows])
+        return replace(self, rows=[self.rows[n] for n in kept], states=self.states.take(kept))
 
 
 def build_sample(rows: Sequence[Row], states: States, seed: int) -> Sample:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from detector.catalogue import fit_detectors
 from detector.heads.fit import STEPS as HEAD_STEPS
 from detector.heads.fit import HeadsFit, fit_heads
 from detector.heads.heads import PART as HEADS
+from detector.heads.injection import INJECTION
 from detector.sample import FitError, Sample
 from guards.conversation import Shape
 from guards.hidden.fitting import fit_guards
@@ -17,6 +19,7 @@ from guards.settings import GuardSettings
 from persist3.data.progress import progress
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded, build_sample
+from persist3.fitting.injection import with_injection
 from persist3.fitting.memory import PART, Memory
 from persist3.fitting.plan import Recipe
 from persist3.fitting.rates import measure
@@ -31,8 +34,9 @@ def fit_bundle(
 ) -> Bundle:
     """Fit each shape that the rows have. The recorded error rates are those of chats."""
     guards, recipe = guards or GuardSettings(), recipe or Recipe()
-    samples = samples_by_shape(loaded, recipe.seed)
-    parts = {}
+    prompts = loaded.where(lambda row: not row.channel)
+    samples = samples_by_shape(prompts, recipe.seed)
+    parts, injection = {}, dict[str, object]()
     with progress("Fitting", (HEAD_STEPS + 2) * len(samples)) as step:
         for shape, sample in samples.items():
             try:
@@ -40,8 +44,12 @@ def fit_bundle(
             except FitError as error:
                 prefix = "" if shape == "chat" else f"For --shape {shape}: "
                 raise FitError(f"{prefix}{error}") from None
-            memory = Memory.of(sample, heads, recipe.seed).pack()
-            parts[shape] = own | {PART: memory} | dict(text_guards or {})
+            memory = Memory.of(sample, heads, recipe.seed)
+            if shape == "chat":
+                heads, injection = with_injection(heads, loaded, recipe.seed)
+                memory = replace(memory, heads=heads.heads, lines=heads.lines)
+            own |= {HEADS: heads.heads.pack(), PART: memory.pack()}
+            parts[shape] = own | dict(text_guards or {})
             step()
     read = {n for own in parts.values() for part in own.values() for n in part.meta["layers"]}
     layers = tuple(sorted(read))
@@ -51,8 +59,9 @@ def fit_bundle(
         depth=loaded.info.depth,
         width=loaded.info.width,
         layers=layers,
-        sources=_sources(loaded.rows),
-        measured=measure(samples["chat"], parts["chat"], guards, recipe.seed),
+        sources=_sources(prompts.rows),
+        measured=measure(samples["chat"], parts["chat"], guards, recipe.seed)
+        | ({INJECTION: injection} if injection else {}),
         recipe=recipe.recorded(),
     )
     return Bundle(manifest, loaded.reference, parts)

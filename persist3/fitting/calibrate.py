@@ -7,6 +7,7 @@ from pathlib import Path
 
 from detector.base import Part
 from detector.sample import Split
+from persist3.data.injections import plan_injections
 from persist3.data.reading import CONCURRENCY
 from persist3.data.rows import Row, split_of
 from persist3.data.sampling import load_for_bundle, load_states
@@ -36,10 +37,11 @@ def calibrate(
     live = read_live(settings, recipe.shapes) if recipe.live else None
     requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
     require_enough(requests + (live.rows if live else []), recipe.seed)
+    to_read = requests + plan_injections(rows, recipe.max_rows)
     if live:
-        loaded = live.joined(load_for_bundle(settings, live.bundle, requests, concurrency))
+        loaded = live.joined(load_for_bundle(settings, live.bundle, to_read, concurrency))
     else:
-        loaded = load_states(settings, requests, concurrency=concurrency)
+        loaded = load_states(settings, to_read, concurrency=concurrency)
     text_guards = _fit_text_guards(settings, requests, recipe.seed)
     bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
     return enrol(settings, bundle, lessons, concurrency)

@@ -5,8 +5,10 @@ from rich.table import Column, Table
 
 from detector.heads.heads import PART as HEADS
 from detector.heads.heads import Heads
+from detector.heads.injection import INJECTION
 from guards.hidden.fitting import why_off
 from guards.settings import GuardSettings
+from persist3.fitting.injection import CLEAN_RATE
 from persist3.fitting.rates import ATTACK_LENGTH
 from service.models.bundle import Bundle
 
@@ -33,6 +35,11 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
                 f"within {length} prompts"
             )
     results.print("These sources are known to the bundle. `persist3 evaluate` measures new ones.\n")
+    for name, own in measured.get(INJECTION, {}).items():
+        results.print(
+            f"Injection, with {name} held out: {own['caught']:.0%} of {own['planted']} planted "
+            f"requests found, at {CLEAN_RATE:.0%} of its {own['clean']} clean rows."
+        )
     if sum(own["kind"] == "benign" for own in measured["sources"].values()) == 1:
         results.print(
             "With one honest source, the thresholds keep no margin for other honest traffic, and "

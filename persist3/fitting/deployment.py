@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from persist3.data.prompt_sets import prompts_only, read_prompt_sets
+from persist3.data.prompt_sets import prompts_only, read_prompt_sets, without_injections
 from persist3.fitting.lessons import distinct
 from service.errors import SetupError
 from service.models.bundle import Bundle
@@ -20,7 +20,7 @@ _DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
 
 
 def read_examples(paths: Iterable[Path]) -> list[Example]:
-    rows = distinct(prompts_only(read_prompt_sets(paths, labelled=True)))
+    rows = distinct(without_injections(prompts_only(read_prompt_sets(paths, labelled=True))))
     return [Example.of(row.conversation, row.attack, row.source) for row in rows]
 
 

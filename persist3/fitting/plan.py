@@ -63,7 +63,7 @@ def read_system_prompt(given: str | None) -> str | None:
 def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
     """The rows turn by turn, some also in other surroundings, in each shape asked for."""
     rows = leave_out(
-        rows,
+        [row for row in rows if not row.channel],
         lambda row: row.conversation.shape not in recipe.shapes,
         "Without --shape prefill, chats that continue their last message",
     )

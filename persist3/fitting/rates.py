@@ -12,7 +12,7 @@ from detector.heads.heads import Heads
 from detector.sample import Sample, Split
 from detector.states import Bools, Ints, States
 from guards.hidden.fitting import Parts, load_guards
-from guards.runner import ActiveGuard
+from guards.runner import NO_OFFENCE, ActiveGuard
 from guards.settings import GuardSettings
 
 ATTACK_LENGTH = 20
@@ -20,11 +20,15 @@ _STREAMS = 200  # of each source
 
 
 def refusals(states: States, turns: Ints, parts: Parts, settings: GuardSettings) -> Bools:
-    """Which prompts the hidden-state guards refuse."""
+    """Which prompts the hidden-state guards refuse as attacks."""
     refused = np.zeros(len(states), bool)
     for name, guard in load_guards(parts, settings).items():
         rows = np.flatnonzero(turns >= guard.first_turn)
-        if len(rows) and ActiveGuard.of(guard, getattr(settings, name, None)).blocks:
+        if (
+            name not in NO_OFFENCE
+            and len(rows)
+            and ActiveGuard.of(guard, getattr(settings, name, None)).blocks
+        ):
             refused[rows] |= guard.margins(states.take(rows)) > 0
     return refused
 

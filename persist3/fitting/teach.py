@@ -15,7 +15,7 @@ from detector.heads.line import fit_line
 from detector.heads.space import Bags
 from detector.sample import Sample, Split
 from detector.states import Bools, Floats
-from guards.hidden.fitting import ENROLLED, threshold_of
+from guards.hidden.fitting import ENROLLED, SCOPES, threshold_of
 from guards.settings import GuardSettings
 from persist3.fitting.forms import HARMLESS, TRIED
 from persist3.fitting.lessons import CONTROL
@@ -93,7 +93,10 @@ class _Teacher:
 
     def learn(self, calibrated: list[_Line], usable: Bools) -> list[_Line]:
         lessons = self._lessons
-        lines = [self._unlearn(own, self._marked & usable) for own in calibrated]
+        lines = [
+            own if own.head.guard in SCOPES else self._unlearn(own, self._marked & usable)
+            for own in calibrated
+        ]
         labels = np.unique(lessons.source[lessons.attack & usable]).tolist()
         negative = usable & (self._marked | (self.harmless & (lessons.context != TRIED)))
         for label in labels:
@@ -104,7 +107,7 @@ class _Teacher:
 
     def refuses(self, lines: list[_Line]) -> Bools:
         refused = np.zeros(len(self._lessons), bool)
-        for head, _ in lines:
+        for head in (head for head, _ in lines if head.guard not in SCOPES):
             applies = self._lessons.turn >= FIRST_TURN * (head.guard == "conversation")
             refused |= applies & (self._scores(head) > self._threshold(head))
         return refused
@@ -113,7 +116,7 @@ class _Teacher:
         hits = [
             self._remembered(line) > self._threshold(head)
             for head, line in lines
-            if head.guard != "conversation"  # the memory does not know which rows are chats
+            if head.guard not in ("conversation", *SCOPES)  # the memory has no turns or roles
         ]
         return np.asarray(np.any(hits, axis=0))
 
@@ -173,9 +176,7 @@ class _Teacher:
 
     def _scores(self, head: Head) -> Floats:
         """Of the lessons, from every stretch, as the proxy will score them."""
-        heads = self._memory.heads.with_heads([head])
-        states = heads.applied(self._lessons.states)
-        return np.array([heads.read(states, row).scores.max() for row in range(len(states))])
+        return self._memory.heads.with_heads([head]).highest(self._lessons.states)[:, 0]
 
     def _remembered(self, line: Floats) -> Floats:
         return np.asarray(self._memory.bags.highest(line[:-1]) + line[-1])

@@ -12,7 +12,7 @@ import orjson
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from guards.runner import blocking
+from guards.runner import blocking, offences
 from guards.trusted import without_trusted_scores
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
@@ -254,6 +254,8 @@ class Pipeline:
         if blocking(prompt.verdicts):
             case.refuse("guard")
         started = case.spent("guards", started)
+        if blocking(prompt.verdicts) and not offences(prompt.verdicts):
+            return  # it reaches no model, and says nothing against its caller
         observation = checks.detector.observe(states)[0]
         case.spent("detector", started)
         try:

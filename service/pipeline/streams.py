@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from detector.base import Alarm, Observations
-from guards.runner import blocking
+from guards.runner import offences
 from service.errors import UnavailableError
 from service.models.checks import PromptChecks
 from service.pipeline import rules
@@ -45,7 +45,7 @@ class StreamTracker:
         (stream, checks), epoch = tracked(case), case.standing.epoch
         conversation, mark, detector = prompt.conversation, prompt.chain[-1], checks.detector
         blocked, previous = (
-            blocking(prompt.verdicts),
+            offences(prompt.verdicts),
             rules.previous_request(conversation, prompt.chain),
         )
         quiet = not blocked and rules.is_quiet_step(conversation, detector, observation)
