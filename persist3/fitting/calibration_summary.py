@@ -25,7 +25,8 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
             table.add_row(source.name, source.kind, str(source.rows), *figures)
     results.print(table, soft_wrap=False)
     results.print("\nError rates on test rows, which no fit has read:")
-    for side, length in (("honest", measured["stream_length"]), ("attack", ATTACK_LENGTH)):
+    for side in ("honest", "look-alike", "attack"):
+        length = ATTACK_LENGTH if side == "attack" else measured["stream_length"]
         if f"{side}_prompts_blocked" in measured:
             results.print(
                 f"  {side}: {measured[f'{side}_prompts_blocked']:.2%} of prompts refused by the "

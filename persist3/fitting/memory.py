@@ -28,6 +28,7 @@ class Memory:
     bags: Bags  # a few stretches of each row
     source: Names
     attack: Bools
+    apart: Bools
     split: Ints
 
     @classmethod
@@ -52,7 +53,14 @@ class Memory:
             others = thin(np.arange(len(points))[::-1], 0 if attack else _SPREAD_OUT)
             each.append(points[np.union1d(worst, others)])
         return cls(
-            fit.heads, fit.space, fit.lines, Bags.of(each), kept.source, kept.attack, split[rows]
+            fit.heads,
+            fit.space,
+            fit.lines,
+            Bags.of(each),
+            kept.source,
+            kept.attack,
+            kept.apart,
+            split[rows],
         )
 
     def pack(self) -> Part:
@@ -68,6 +76,7 @@ class Memory:
             "counts": self.bags.counts.astype(np.uint8),
             "source": owner.astype(np.uint16),
             "attack": self.attack,
+            "apart": self.apart,
             "split": self.split.astype(np.uint8),
         }
         return Part(heads.meta | {"sources": names.tolist()}, heads.arrays | arrays)
@@ -82,5 +91,6 @@ class Memory:
             Bags(arrays["points"] * arrays["steps"], arrays["counts"].astype(np.intp)),
             np.array(part.meta["sources"])[arrays["source"]],
             arrays["attack"],
+            arrays["apart"],
             arrays["split"].astype(np.intp),
         )

@@ -141,7 +141,7 @@ class _Teacher:
         for decay in _DECAYS:
             line = self._fit(harm.line, decay, nobody, positive, negative)
             honest = self._remembered(line)[self._levelling]
-            table = scores_at_levels(honest, np.zeros(len(honest), bool))
+            table = scores_at_levels(honest, self._memory.apart[self._levelling])
             head = self._with_line(Head(name, ENROLLED, share, line, 0, table), line).head
             scores = self._scores(head)
             highest = scores[negative].max(initial=-np.inf)
