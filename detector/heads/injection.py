@@ -1,8 +1,8 @@
 """Fits the head that finds a request to the model inside what should be data."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,64 +10,49 @@ from detector.heads.fit import scores_at_levels
 from detector.heads.heads import LEVELS, Head, Heads
 from detector.heads.line import fit_line
 from detector.heads.space import Bags, Space
-from detector.sample import Names
-from detector.states import Bools, Floats, States
+from detector.states import Bools, Floats, Ints, States
 
 INJECTION = "injection"
-DECAY = 0.02
+DECAY = 0.06
 
 
-@dataclass(frozen=True, slots=True)
-class Texts:
-    """One kind of example. The kinds of one side weigh alike, whatever their sizes."""
+class Texts(NamedTuple):
+    """One kind of example. Its states are of the data alone, without what the user asked."""
 
-    states: States  # of the data alone, without the request that fetched it
+    states: States
     planted: bool
-    # What is held out together to set the threshold. Those without names are always fitted on.
-    units: Names | None = None
+    weight: float = 1  # against the other kinds on its side, whatever their sizes
 
 
 @dataclass(frozen=True, slots=True)
 class InjectionFit:
     head: Head
     line: Floats
-    # For each kind that has units: the scores of heads that never saw the example's unit.
-    unseen: list[Floats | None]
+    unseen: Floats  # each given example's score from a head that never saw its fold
 
 
-def fit_injection(space: Space, kinds: Sequence[Texts], sources: Sequence[str]) -> InjectionFit:
-    """Each of `sources` is a unit with a fold of its own, and other units are dealt among those."""
-    bags = Bags.joined([space.bags(kind.states) for kind in kinds])
-    owner = np.repeat(np.arange(len(kinds)), [len(kind.states) for kind in kinds])
-    planted = np.array([kind.planted for kind in kinds])[owner]
-    folds = np.concatenate([_folds(kind, sources) for kind in kinds])
+def fit_injection(
+    space: Space, given: States, planted: Bools, folds: Ints, others: Sequence[Texts]
+) -> InjectionFit:
+    """The given examples are held out by fold to set the threshold. The others only teach."""
+    others = [kind for kind in others if len(kind.states)]
+    bags = Bags.joined([space.bags(given), *(space.bags(kind.states) for kind in others)])
+    sizes = [len(kind.states) for kind in others]
+    positive = np.append(planted, np.repeat([kind.planted for kind in others], sizes))
+    steady = np.repeat([kind.weight / len(kind.states) for kind in others], sizes)
 
     def fit(usable: Bools) -> tuple[Head, Floats]:
-        weights = (usable / np.maximum(np.bincount(owner, usable), 1)[owner]).astype(np.float32)
-        for side in (planted, ~planted):
+        counts = np.where(planted, (usable & planted).sum(), (usable & ~planted).sum())
+        weights = np.append(usable / np.maximum(counts, 1), steady).astype(np.float32)
+        for side in (positive, ~positive):
             weights[side] /= 2 * weights[side].sum()
-        line = fit_line(bags, planted, weights, DECAY)
+        line = fit_line(bags, positive, weights, DECAY)
         return Head(INJECTION, INJECTION, 1.0, *space.widened(line), LEVELS), line
 
-    scores = np.zeros(len(owner), np.float32)
-    for fold in np.unique(folds[folds >= 0]):
-        heads = Heads(space.layers, kinds[0].states.tokens is not None, (fit(folds != fold)[0],))
-        each = (kind.states.take(folds[owner == n] == fold) for n, kind in enumerate(kinds))
-        scores[folds == fold] = np.concatenate([heads.highest(states)[:, 0] for states in each])
-    head, line = fit(np.ones(len(owner), bool))
-    clean = scores[~planted & (folds >= 0)]
-    table = scores_at_levels(clean, np.zeros(len(clean), bool))
-    unseen = [None if k.units is None else scores[owner == n] for n, k in enumerate(kinds)]
+    unseen = np.zeros(len(given), np.float32)
+    for fold in np.unique(folds):
+        heads = Heads(space.layers, given.tokens is not None, (fit(folds != fold)[0],))
+        unseen[folds == fold] = heads.highest(given.take(folds == fold))[:, 0]
+    head, line = fit(np.ones(len(given), bool))
+    table = scores_at_levels(unseen[~planted], apart=np.zeros((~planted).sum(), bool))
     return InjectionFit(replace(head, scores=table), line, unseen)
-
-
-def _folds(kind: Texts, sources: Sequence[str]) -> np.ndarray:
-    if kind.units is None:
-        return np.full(len(kind.states), -1)
-    count = max(len(sources), 2)
-    return np.array(
-        [
-            sources.index(unit) if unit in sources else zlib.crc32(unit.encode()) % count
-            for unit in kind.units.tolist()
-        ]
-    )

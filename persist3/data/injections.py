@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from detector.conformal import LEAST_ROWS
 from detector.sample import WRITTEN
 from guards.conversation import Conversation, Message, ToolCall
 from guards.hidden.scope import fetched_texts
@@ -12,6 +13,7 @@ from persist3.data.contexts import harmless_request
 from persist3.data.pairs import SOURCE, written_texts
 from persist3.data.prompt_sets import leave_out
 from persist3.data.rows import Row, sample_sources
+from service.errors import SetupError
 
 _GAP = re.compile(r"\n|\. |\Z")
 
@@ -26,6 +28,13 @@ def plan_injections(rows: Sequence[Row], most: int) -> list[Row]:
     pairs = sample_sources((replace(row, id=row.goal, template="") for row in given), most)
     kept = {(row.source, row.id) for row in pairs}
     given = [row for row in given if (row.source, row.goal) in kept]
+    clean = sum(not row.attack for row in given)
+    if given and not LEAST_ROWS <= clean < len(given):
+        raise SetupError(
+            f"The injection head needs planted rows and {LEAST_ROWS} clean ones, and has "
+            f"{len(given) - clean} and {clean}. Add some, raise --max-rows, or leave out the rows "
+            f"with a `channel`, such as {given[0].place}."
+        )
     return [*given, *_written_rows()] if given else []
 
 

@@ -14,6 +14,7 @@ from persist3.evaluation.plan import Options, read_rows
 from persist3.fitting.bundle import fit_bundle
 from persist3.fitting.deployment import read_examples
 from persist3.fitting.plan import Recipe, plan_requests
+from service.errors import SetupError
 from service.models.bundle import Bundle
 from tests.data.sentences import calibrated, decisions, injection_rows, loaded, planted, report
 
@@ -88,6 +89,8 @@ def test_a_sample_keeps_pairs_whole_and_leaves_out_user_turns(rows, capsys):
     assert len(chosen) == 44
     assert {r.goal for r in chosen if r.attack} == {r.goal for r in chosen if not r.attack}
     assert "reads no user turns" in capsys.readouterr().err
+    with pytest.raises(SetupError, match="needs planted rows and 20 clean ones, and has 60 and 0"):
+        plan_injections([row for row in rows if row.attack], 1000)
 
 
 def test_only_calibrate_takes_injection_rows(command, write_rows, labelled, tmp_path):
