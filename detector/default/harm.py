@@ -39,5 +39,10 @@ class HarmOfHeads:
         # A lower stretch adds nothing, and a long prompt has many.
         order = np.flatnonzero(evidence >= min(RULE.suspect - 1, evidence.max()))
         order = order[np.argsort(-evidence[order], kind="stable")]
-        worst = order[np.sort(np.unique(marks[order], return_index=True)[1])[: RULE.sentences]]
+        order = order[np.sort(np.unique(marks[order], return_index=True)[1])]
+        # The last text's worst always has a place, or a long history would take them all.
+        latest = found.tokens.texts[found.last[order]] == found.tokens.texts[-1]
+        worst = order[: RULE.sentences].copy()
+        if latest.any() and latest.argmax() >= RULE.sentences:
+            worst[-1] = order[latest.argmax()]
         return evidence[worst], marks[worst]

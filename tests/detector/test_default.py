@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from detector.catalogue import STREAM_RATE, load_detector
 from detector.conformal import p_values
 from detector.default.detector import EVIDENCE
+from detector.default.harm import HarmOfHeads
 from detector.default.novelty import shifts, with_squares
 from detector.default.rule import RULE
+from detector.heads.heads import LEVELS, Head, Heads
+from detector.heads.stretches import STRETCH_TOKENS
 from detector.sample import Split
-from detector.states import States
+from detector.states import States, Tokens
 from tests.guards import synthetic
 from tests.guards.synthetic import METHODS, PLAIN, Kind
 
@@ -242,3 +245,13 @@ def test_own_traffic_lowers_thresholds():
     unseen, own = (load_detector(synthetic.fit(sample, own_traffic=given)) for given in (0, 1))
     assert own.harm.heads.heads[0].threshold(0.004) < unseen.harm.heads.heads[0].threshold(0.004)
     assert first_alarm(own, streams_of(own, sample, "honest0")) == (None, None)
+
+
+def test_a_history_full_of_worse_harm_leaves_room_for_the_newest_message():
+    head = Head("harm", "probe", 1.0, np.ones(1, np.float32), 0.0, LEVELS)
+    texts = np.repeat(np.arange(7, dtype=np.int32), STRETCH_TOKENS)
+    scores = np.where(texts == 6, 8, 12).astype(np.float32)[:, None]
+    tokens = Tokens(scores, texts, texts, texts.astype(np.uint16))
+    states = States((1,), np.zeros((1, 1, 1), np.uint16), tokens=[tokens])
+    evidence, marks = HarmOfHeads(Heads((1,), True, (head,))).sentences(states, 0)
+    assert (evidence.round().tolist(), marks[-1]) == ([12, 12, 12, 8], 6)
