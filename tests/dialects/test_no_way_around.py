@@ -56,7 +56,7 @@ def test_every_role_and_turn_is_read_behind_a_harmless_last_message(guarded, nam
     assert len(paths) >= 11
     assert not through(guarded, name, body).refused
     for path in paths:
-        assert through(guarded, name, replaced(body, path, FORBIDDEN)) == REFUSED, path
+        assert through(guarded, name, replaced(body, path, FORBIDDEN)).refused, path
 
 
 def test_a_trusted_system_prompt_excuses_nothing_else_in_its_message(guarded):
@@ -139,9 +139,10 @@ def test_bodies_that_could_run_something_else_are_refused(proxy, upstream, name)
 
 
 def test_what_cannot_be_read_is_refused_with_the_reason(proxy, upstream):
-    response = post(proxy, "responses", request("responses", tools=[{"type": "web_search"}]))
+    tools = [{"type": "web_search_preview"}]
+    response = post(proxy, "responses", request("responses", tools=tools))
     assert response.status_code == 400
-    assert "a tool that the server runs" in response.text
+    assert "the server's tool `web_search_preview`" in response.text
     assert not upstream.seen
 
 
