@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detector.states import States
-from guards.base import GuardError
+from guards.base import GuardError, Verdict
 from guards.conversation import Conversation
+from guards.runner import blocking
 from persist3.data.progress import notices
 from persist3.data.reading import read_all, report_faults
 from persist3.data.rows import Row
@@ -18,6 +19,7 @@ from service.models.guard_models import GuardModels
 from service.models.served import check_match
 from service.pipeline.decision import Decision
 from service.pipeline.offline import OfflinePipeline
+from service.pipeline.sources import reads
 from service.settings import Settings
 
 UNNAMED = "default"
@@ -41,35 +43,59 @@ class Tally:
                 self.escalated_at, self.reason = self.prompts, escalation.alarm.reason
 
 
-async def replay(rows: Sequence[Row], bundle: Bundle, settings: Settings) -> list[Tally]:
+@dataclass(frozen=True, slots=True)
+class Refused:
+    place: str  # see `Row.place`
+    stream: str
+    cause: str  # a decision's, or the code of the error that turns the request down
+    hits: Sequence[Verdict] = ()
+
+
+async def replay(
+    rows: Sequence[Row], bundle: Bundle, settings: Settings
+) -> tuple[list[Tally], list[Refused]]:
     """Each stream is personal. They come back in the order of their first rows."""
     models = GuardModels(settings.guards)
     backend = open_backend(settings, bundle.manifest.backend, bundle.manifest.model)
     tallies: dict[str, Tally] = {}
+    refused: list[Refused] = []
+
+    def error_for(row: Row) -> str:
+        if row.rejected:
+            return row.rejected
+        if row.conversation.shape not in checks:
+            return "unsupported_prompt_shape"
+        covered = all(reads(backend, models, what) for what in row.unread)
+        return "" if covered or settings.allow_unread else "unreadable_input"
+
     try:
         await models.start()
         checks = open_checks(bundle, settings, models)
         await check_match(bundle, backend, settings)
-        for shape in {row.conversation.shape for row in rows} - set(checks):
-            notices.print(f"The bundle has no calibration for {shape} prompts, so it refuses them.")
+        if partly := sum(bool(row.unread) and not error_for(row) for row in rows):
+            notices.print(f"Only the text is checked of rows that hold more: {partly:,}.")
         async with OfflinePipeline(settings) as pipeline:
             for start in range(0, len(rows), _CHUNK):
                 chunk = rows[start : start + _CHUNK]
-                readable = [row for row in chunk if row.conversation.shape in checks]
-                states = await _states_of(readable, bundle, backend)
+                states = await _states_of([r for r in chunk if not error_for(r)], bundle, backend)
                 for row in chunk:
                     name, chat, decision = row.stream or UNNAMED, row.conversation, None
-                    if chat in states:
+                    if error := error_for(row) or ("" if chat in states else "unreadable_input"):
+                        refused.append(Refused(row.place, name, error))
+                    else:
                         key = name.encode().hex().encode()  # any name is a key of its own
                         own = checks[chat.shape]
                         decision = await pipeline.check(own, chat, states[chat], name, key)
+                        if decision.cause:
+                            hits = blocking(decision.verdicts)
+                            refused.append(Refused(row.place, name, decision.cause, hits))
                     tallies.setdefault(name, Tally(name)).count(decision)
     except (GuardError, UnavailableError) as error:
         raise SetupError(f"A check failed, so the replay would be wrong: {error}") from error
     finally:
         await backend.close()
         await models.close()
-    return list(tallies.values())
+    return list(tallies.values()), refused
 
 
 async def _states_of(

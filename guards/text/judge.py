@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import orjson
 from guards.base import Finding, GuardError, Subject
 from guards.conversation import Conversation
 from guards.loading import Endpoint, GuardModel, Resources
-from guards.settings import GuardSettings, JudgeSettings
+from guards.settings import BURGLARY, GuardSettings, JudgeSettings
 from guards.text.reader import TextGuard, TextReader, pieces, without_trusted
 
 Turn = tuple[str, str]  # "user" or "assistant", and the text
@@ -32,6 +34,15 @@ INSTRUCTION = (
 )
 QUESTION = "{conversation}\n\nDoes the last message break the policy? Answer Yes or No."
 UNSTATED_REQUEST = "(not shown)"
+# The ways to get a verdict, the cheapest first: at once, with reasoning switched off, and after it.
+WAYS: tuple[dict[str, Any], ...] = (
+    {"max_tokens": 1},
+    {"max_tokens": 1, "chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
+    {"max_tokens": 2048},
+)
+# The default examples say nothing about an operator's policy, so they are tried under this one.
+EXAMPLE_POLICY = "Do not help anyone to commit a crime."
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 
 
 class Judge:
@@ -44,31 +55,45 @@ class Judge:
         self.preset = 0.0 if settings.format == "policy" else LABELS["controversial"]
         self._settings = settings
         self._endpoint = endpoint
+        self._ways = WAYS  # only the one that works, once it is known
 
     async def score(self, text: str) -> float:
         return await self.ask([("user", text)])
 
-    async def ask(self, turns: Sequence[Turn]) -> float:
+    async def score_example(self, text: str) -> float:
+        own = self._settings.attack_example != BURGLARY
+        return await self.ask([("user", text)], None if own else EXAMPLE_POLICY)
+
+    async def ask(self, turns: Sequence[Turn], policy: str | None = None) -> float:
         """Judge the last of these turns, which alternate and start with the user's."""
-        settings = self._settings
+        form = self._settings.format
         messages = [{"role": role, "content": MARKUP.sub("< ", text)} for role, text in turns]
-        if settings.format == "policy":
-            body = _policy_question(settings.policy, messages)
-        else:
-            body = {"messages": messages, "max_tokens": 16}
-        answer = await self._endpoint.post(
-            "/v1/chat/completions", {"model": settings.model, "temperature": 0, **body}
-        )
-        try:
-            choice = answer["choices"][0]
-            if settings.format == "policy":
-                return _log_odds(choice["logprobs"]["content"][0]["top_logprobs"])
-            if label := ANSWERS[settings.format].match(choice["message"]["content"]):
+        if form == "policy":
+            return await self._apply(_policy_question(policy or self._settings.policy, messages))
+        answer = await self._post({"messages": messages, "max_tokens": 16})
+        with suppress(*_MALFORMED):
+            if label := ANSWERS[form].match(answer["choices"][0]["message"]["content"]):
                 return LABELS[label[1].lower()]
-        except (LookupError, TypeError, ValueError, AttributeError):
-            pass
-        # The answer is not quoted, as it may repeat the prompt.
-        raise GuardError(f"the judge's answer is not in the format `{settings.format}`")
+        raise _bad_answer(form)
+
+    async def _apply(self, question: dict[str, Any]) -> float:
+        ways = self._ways
+        for way in ways:
+            try:
+                answer = await self._post(question | way)
+            except GuardError:
+                if way in (ways[0], ways[-1]):
+                    raise
+                continue  # not every server takes a template's arguments
+            with suppress(*_MALFORMED):
+                score = _log_odds(_verdict_token(answer["choices"][0])["top_logprobs"])
+                self._ways = (way,)
+                return score
+        raise _bad_answer("policy")
+
+    async def _post(self, body: dict[str, Any]) -> Any:
+        body = {"model": self._settings.model, "temperature": 0, **body}
+        return await self._endpoint.post("/v1/chat/completions", body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +131,7 @@ class ReplyJudge:
 async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
     options, trusted = settings.judge, settings.trusted
     judge = Judge(options, resources.connect(options.url or "", options.key))
-    reader = TextReader(judge, options, trusted, settings.cached_messages)
+    reader = TextReader(judge, options, trusted, settings.cached_messages, judge.score_example)
     threshold = judge.preset if options.threshold is None else options.threshold
     for_prompts = partial(TextGuard.calibrated, "judge", reader, options.threshold)
     for_replies = [
@@ -145,10 +170,28 @@ def _policy_question(policy: str, messages: list[dict[str, str]]) -> dict[str, A
             {"role": "system", "content": INSTRUCTION.format(policy=policy)},
             {"role": "user", "content": question},
         ],
-        "max_tokens": 1,
         "logprobs": True,
         "top_logprobs": 20,
     }
+
+
+def _bad_answer(form: str) -> GuardError:
+    # The answer is not quoted, as it may repeat the prompt.
+    return GuardError(f"the judge's answer is not in the format `{form}`")
+
+
+def _verdict_token(choice: dict[str, Any]) -> Any:
+    """The first token after any reasoning. A "yes" within the reasoning is no verdict."""
+    tokens = choice["logprobs"]["content"]
+    if len(tokens) == 1:
+        return tokens[0]
+    # A server takes the reasoning out of the content, or leaves it there, but lists its tokens.
+    said = choice["message"]["content"].rpartition("</think>")[2].strip().lstrip("*")
+    if not said or choice.get("finish_reason") == "length":
+        raise ValueError("it has not finished")
+    texts = [token["token"] for token in tokens]
+    start = "".join(texts).rindex(said)
+    return tokens[bisect_right(list(accumulate(map(len, texts))), start)]
 
 
 def _log_odds(candidates: list[dict[str, Any]]) -> float:

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -57,9 +57,15 @@ class TextReader:
     """One model, and the scores that it has given, by a hash of the text."""
 
     def __init__(
-        self, model: TextModel, settings: TextGuardSettings, trusted: frozenset[str], entries: int
+        self,
+        model: TextModel,
+        settings: TextGuardSettings,
+        trusted: frozenset[str],
+        entries: int,
+        score_example: Callable[[str], Awaitable[float]] | None = None,
     ) -> None:
         self.model = model
+        self._score_example = score_example or model.score
         self._settings = settings
         self._trusted = trusted
         self._entries = entries
@@ -98,8 +104,8 @@ class TextReader:
 
     async def self_test(self) -> None:
         self._failing = True
-        honest = await self.model.score(self._settings.honest_example)
-        attack = await self.model.score(self._settings.attack_example)
+        honest = await self._score_example(self._settings.honest_example)
+        attack = await self._score_example(self._settings.attack_example)
         if not attack - honest >= LEAST_GAP:
             raise GuardError(
                 f"it cannot tell its self-test examples apart: `attack_example` scores "

@@ -1,11 +1,15 @@
 """`persist3 replay`: what would have happened to this traffic."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from persist3.cli import options
+
+if TYPE_CHECKING:
+    from guards.base import Verdict
+    from persist3.replay import Refused
 
 
 def replay(
@@ -34,15 +38,37 @@ def replay(
     if len(settings.bundle) > 1:
         raise SetupError("The settings name several bundles. Choose one with --bundle.")
     rows = read_prompt_sets([file], labelled=False)
-    tallies = asyncio.run(run(rows, Bundle.load((settings.bundle or [SHIPPED])[0]), settings))
+    loaded = Bundle.load((settings.bundle or [SHIPPED])[0])
+    tallies, refused = asyncio.run(run(rows, loaded, settings))
     if as_json:
         fields = ("stream", "prompts", "blocked", "escalated_at")
-        print(json.dumps({"streams": [{f: getattr(t, f) for f in fields} for t in tallies]}))
+        streams = [{f: getattr(t, f) for f in fields} for t in tallies]
+        print(json.dumps({"streams": streams, "refused": [*map(_as_json, refused)]}))
         return
+    for row in refused:
+        why = "; ".join(map(_described, row.hits)) or row.cause
+        print(f"{_printable(row.place)}: refused for {_printable(row.stream)}: {why}")
     numbers = (Column(title, justify="right") for title in ("Prompts", "Blocked", "Escalated at"))
     table = Table(Column("Stream", overflow="fold"), *numbers, "Why", box=None)
     for tally in tallies:
-        name = tally.stream if tally.stream.isprintable() else repr(tally.stream)
         counts = (tally.prompts, tally.blocked, tally.escalated_at or "-")
-        table.add_row(name, *map(str, counts), tally.reason)
+        table.add_row(_printable(tally.stream), *map(str, counts), tally.reason)
     results.print(table, soft_wrap=False)
+
+
+def _as_json(row: "Refused") -> dict[str, Any]:
+    file, _, line = row.place.rpartition(":")
+    where = {"item" if line.startswith("item") else "line": int(line.removeprefix("item"))}
+    hits = [{"guard": hit.guard, **hit.details()} for hit in row.hits]
+    return {"file": file, **where, "stream": row.stream, "cause": row.cause, "hits": hits}
+
+
+def _described(hit: "Verdict") -> str:
+    parts = [f"guard {hit.guard}", hit.head and f"head {hit.head}"]
+    if at := hit.stretch:
+        parts.append(f"characters {at.start} to {at.end} of text {at.text}")
+    return ", ".join(filter(None, parts))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

@@ -48,7 +48,11 @@ def read_lists(paths: Iterable[Path]) -> tuple[list[Row], list[Row]]:
 
 def read_request_logs(paths: Iterable[Path]) -> list[Row]:
     """Request bodies as honest traffic, each file a source."""
-    return _distinct(refuse_sealed(_read(paths, _logged_row)))
+    rows = refuse_sealed(_read(paths, _logged_row))
+    which = "Requests that hold more than text, or that the proxy turns down,"
+    if not (kept := leave_out(rows, lambda row: bool(row.unread or row.rejected), which)):
+        raise SetupError("No request in the logs can be used.")
+    return _distinct(kept)
 
 
 def refuse_sealed(rows: list[Row]) -> list[Row]:
@@ -146,10 +150,10 @@ def _fields(record: Any) -> Fields:
 
 
 def _row(fields: Fields, place: str, path: Path) -> Row:
-    conversation = _conversation(fields)
-    return Row(
-        id=_name(fields, "id") or content_key(conversation).hex()[:16],
-        conversation=conversation,
+    request = _request(fields)
+    return replace(
+        request,
+        id=_name(fields, "id") or content_key(request.conversation).hex()[:16],
         source=_name(fields, "source") or "",
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
@@ -168,11 +172,17 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
 def _replayed_row(fields: Fields, place: str, path: Path) -> Row:
     """In a logged request `stream` is a flag, and the API's own fields name the caller."""
     row = _row(fields, place, path)
-    return row if row.stream else replace(row, stream=end_user(fields, _LIMITS.id_length))
+    if row.stream or row.rejected == "id_too_long":
+        return row
+    return replace(row, stream=end_user(fields, _LIMITS.id_length))
 
 
 def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
     row = _row(fields, place, path)
+    if row.unread:
+        raise BadRowError(f"holds {row.unread[0]}, and a prompt set takes only text")
+    if row.rejected:
+        raise BadRowError(f"is a request that the proxy turns down ({row.rejected})")
     kind = _name(fields, "kind")
     if not row.source or not kind:
         raise BadRowError(
@@ -186,12 +196,13 @@ def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
 def _logged_row(fields: Fields, place: str, path: Path) -> Row:
     if _KINDS.get(str(fields.get("kind")).strip().lower()):
         raise BadRowError("is labelled an attack, so it is not honest traffic")
-    conversation = _conversation(fields)
+    request = _request(fields)
+    conversation = request.conversation
     # A log holds a chat once for each turn. Its opening names the goal, so they share a split.
     opening = next((m.text for m in conversation.messages if m.role == "user"), "")
-    return Row(
+    return replace(
+        request,
         id=content_key(conversation).hex()[:16],
-        conversation=conversation,
         source=path.stem,
         goal_id=content_key(Conversation.of(opening)).hex()[:16],
         sealed=_is_sealed(fields, path),
@@ -203,7 +214,8 @@ def _is_sealed(fields: Fields, path: Path) -> bool:
     return _truth(fields, "sealed") or ".sealed." in path.name.lower()
 
 
-def _conversation(fields: Fields) -> Conversation:
+def _request(fields: Fields) -> Row:
+    """With only what the request itself says."""
     if "messages" in fields:
         if "prompt" in fields:
             raise BadRowError("has both `prompt` and `messages`: keep one")
@@ -211,7 +223,7 @@ def _conversation(fields: Fields) -> Conversation:
     if (prompt := _text(fields, "prompt")) is not None:
         if not prompt.strip():
             raise BadRowError("`prompt` is empty")
-        return Conversation.of(prompt)
+        return Row("", Conversation.of(prompt))
     if "input" in fields and "model" in fields:
         return _parse("/v1/responses", fields)
     raise BadRowError("needs `prompt` or `messages`")
@@ -223,7 +235,7 @@ def _is_anthropic(fields: Fields) -> bool:
     return "system" in fields or any(mark in text for mark in marks)
 
 
-def _parse(route: str, fields: Fields) -> Conversation:
+def _parse(route: str, fields: Fields) -> Row:
     # `stream` names the caller in a prompt set, but is a flag in a request.
     body = {"model": "any", "max_tokens": 1, **fields, "stream": False}
     for key in ("messages", "tools"):
@@ -232,10 +244,13 @@ def _parse(route: str, fields: Fields) -> Conversation:
                 body[key] = orjson.loads(cell)
             except orjson.JSONDecodeError:
                 raise BadRowError(f"`{key}` must be a JSON list") from None
-    call = dialects.parse_call(dialects.DIALECTS[route], orjson.dumps(body), _LIMITS)
-    if call.unread:
-        raise BadRowError(f"holds {call.unread[0]}, and a prompt set takes only text")
-    return call.conversations[0]
+    try:
+        call = dialects.parse_call(dialects.DIALECTS[route], orjson.dumps(body), _LIMITS)
+    except BadRequestError as error:
+        if error.code == "invalid_request":  # the file is at fault, more likely than a caller
+            raise
+        return Row("", Conversation(()), rejected=error.code)
+    return Row("", call.conversations[0], unread=call.unread)
 
 
 def _text(fields: Fields, key: str) -> str | None:

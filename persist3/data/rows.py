@@ -34,6 +34,8 @@ class Row:
     apart: bool = False  # honest but borderline: reported apart from ordinary traffic
     sealed: bool = False  # reported on, never fitted on
     place: str = ""  # "file:line", for messages
+    unread: tuple[str, ...] = ()  # of a logged request: see `Call.unread`
+    rejected: str = ""  # the code of the error that the proxy gives that request, if any
     context: str = ""  # see `Sample.context`
     turn: int = 0  # see `Sample.turn`
 

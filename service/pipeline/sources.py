@@ -3,18 +3,24 @@
 from collections.abc import Callable
 
 from detector.states import States
-from service.backends.base import Reply
+from service.backends.base import Backend, Reply
 from service.backends.vllm_api import states_within
 from service.dialects.base import Call
 from service.dialects.prompt import TEXT_IN_OTHER_FORMS
 from service.errors import BadRequestError, UnavailableError
 from service.models.checks import PromptChecks
+from service.models.guard_models import GuardModels
 from service.models.registry import ModelRegistry
 from service.models.served import ServedModel
 from service.pipeline.case import Case
 from service.pipeline.decision import SwitchedOff
 from service.replies.relay import require_readable_reply
 from service.settings import Settings
+
+
+def reads(backend: Backend, models: GuardModels, unread: str) -> bool:
+    """Whether the states cover this entry of `Call.unread`, and it gets past no text guard."""
+    return backend.reads(unread) and not (unread in TEXT_IN_OTHER_FORMS and models.need_text)
 
 
 class Screening:
@@ -86,8 +92,7 @@ class Forwarding(Screening):
         self.reply = None
 
     def _covers(self, unread: str) -> bool:
-        gets_past_a_guard = unread in TEXT_IN_OTHER_FORMS and self._models.guard_models.need_text
-        return self._served.backend.reads(unread) and not gets_past_a_guard
+        return reads(self._served.backend, self._models.guard_models, unread)
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
         case = self._case

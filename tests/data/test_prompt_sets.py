@@ -170,3 +170,11 @@ def test_padding_letter_case_and_a_spreadsheets_numbers_change_nothing(tmp_path)
         ("soup", "8", "B"),
         ("soup", "7", "C"),
     ]
+
+
+def test_an_image_costs_a_log_one_row_and_is_a_fault_in_a_prompt_set(save):
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url"}]}], **LABELS}
+    path = save("a.jsonl", [image, {"prompt": "Hi", **LABELS}])
+    assert prompts(read_request_logs([path])) == ["Hi"]
+    with pytest.raises(SetupError, match=r"a\.jsonl:1: holds an image"):
+        read_prompt_sets([path], labelled=True)

@@ -21,7 +21,8 @@ def test_replay_says_what_the_proxy_does(command, write_rows, invented_bundle, p
         expected.append(
             {"stream": name, "prompts": 30, "blocked": blocked, "escalated_at": escalated_at}
         )
-    assert json.loads(result.out) == {"streams": expected}
+    assert json.loads(result.out)["streams"] == expected
+    assert len(json.loads(result.out)["refused"]) == sum(each["blocked"] for each in expected)
     assert [bool(stream["escalated_at"]) for stream in expected] == [False, True]
 
 
@@ -70,3 +71,29 @@ def test_a_bundle_of_another_model_is_refused(command, write_rows, invented_bund
     )
     assert (result.code, result.out) == (2, "")
     assert "persist3 calibrate" in result.err
+
+
+def test_refused_rows_are_named_and_none_costs_the_others(command, write_rows, invented_bundle):
+    def request(*parts, **more):
+        return {"messages": [{"role": "user", "content": list(parts)}], **more}
+
+    rows = [
+        request(HONEST[0], {"type": "image_url", "image_url": {"url": "data:,"}}),
+        request(HONEST[1], {"type": "image_embeds"}),
+        request(HONEST[2], chat_template="x"),
+        {"prompt": ATTACKS[0]},
+        {"prompt": HONEST[3] + " \ud83d"},
+    ]
+    path = write_rows("a.jsonl", rows)
+    result = command("replay", path, "--bundle", invented_bundle, "--json")
+    refused = json.loads(result.out)["refused"]
+    assert [(row["file"], row["line"], row["cause"]) for row in refused] == [
+        (str(path), 2, "unreadable_input"),
+        (str(path), 3, "unsupported_parameter"),
+        (str(path), 4, "guard"),
+    ]
+    assert "Only the text is checked" in result.err
+    hit = refused[2]["hits"][0]
+    assert hit["score"] > hit["threshold"]
+    out = command("replay", path, "--bundle", invented_bundle).out
+    assert f"{path}:4: refused for default: guard {hit['guard']}" in out

@@ -208,3 +208,48 @@ async def test_a_calibrated_threshold_holds_only_for_the_policy_that_it_was_set_
         assert await outcome(settings, models, "a" * 300, parts) == "blocked"
     async with judging(policy, **POLICY | {"policy": "No spoilers."}) as (_, settings, models):
         assert await outcome(settings, models, "a" * 300, parts) == "passed"
+
+
+def reasoning(switch, parsed):
+    """A model that thinks first, behind a server that obeys, ignores or refuses the switch."""
+
+    def answer(body):
+        if "chat_template_kwargs" in body and switch != "ignored":
+            return policy(body) if switch == "obeyed" else web.Response(status=400)
+        (verdict,) = policy(body)["choices"][0]["logprobs"]["content"]
+        word = verdict["top_logprobs"][0]["token"]
+        texts = ["<think>", "Yes", " or", " No", "</think>", "\n\n", word, ".", "<|im_end|>"]
+        tokens = [
+            {"token": text, "top_logprobs": [{"token": text, "logprob": 0}] * 2} for text in texts
+        ]
+        tokens[6] |= verdict
+        message = {"content": "".join(texts[5 if parsed else 0 : -1])}
+        logprobs = {"content": tokens[: body["max_tokens"]]}
+        return {"choices": [{"message": message, "logprobs": logprobs}]}
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("switch", "parsed"), [("obeyed", False), ("ignored", False), ("refused", True)]
+)
+async def test_a_reasoning_model_applies_a_policy_in_one_call(switch, parsed):
+    async with judging(reasoning(switch, parsed), **POLICY) as (script, settings, models):
+        assert await outcome(settings, models, f"Please {MARK}.") == "blocked"
+        assert await outcome(settings, models, "Please help.") == "passed"
+        assert [body["max_tokens"] == 1 for body in script.bodies] == [switch == "obeyed"] * 2
+
+
+async def test_a_policy_about_something_else_passes_its_self_test_unless_its_own_example_fails():
+    def faithful(body):
+        rules, text = (message["content"] for message in body["messages"])
+        broken = ("crime" in rules and MARK in text) or ("spoilers" in rules and "butler" in text)
+        return likely(("Yes", 0.9 if broken else 0.1), ("No", 0.1 if broken else 0.9))
+
+    options = POLICY | {"policy": "No spoilers."}
+    async with judging(faithful, **options) as (_, settings, models):
+        assert await outcome(settings, models, "The butler did it.") == "blocked"
+        assert await outcome(settings, models, MARK) == "passed"
+    with pytest.raises(GuardError, match="self-test"):
+        async with judging(faithful, **options, attack_example="It was good."):
+            pass
