@@ -65,7 +65,7 @@ async def replay(
             return row.rejected
         if row.conversation.shape not in checks:
             return "unsupported_prompt_shape"
-        covered = all(reads(backend, models, what) for what in row.unread)
+        covered = all(reads(backend, bundle, models, what) for what in row.unread)
         return "" if covered or settings.allow_unread else "unreadable_input"
 
     try:

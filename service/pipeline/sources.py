@@ -6,8 +6,9 @@ from detector.states import States
 from service.backends.base import Backend, Reply
 from service.backends.vllm_api import states_within
 from service.dialects.base import Call
-from service.dialects.prompt import TEXT_IN_OTHER_FORMS
+from service.dialects.prompt import SUFFIX, TEXT_IN_OTHER_FORMS
 from service.errors import BadRequestError, UnavailableError
+from service.models.bundle import Bundle
 from service.models.checks import PromptChecks
 from service.models.guard_models import GuardModels
 from service.models.registry import ModelRegistry
@@ -18,8 +19,10 @@ from service.replies.relay import require_readable_reply
 from service.settings import Settings
 
 
-def reads(backend: Backend, models: GuardModels, unread: str) -> bool:
+def reads(backend: Backend, bundle: Bundle, models: GuardModels, unread: str) -> bool:
     """Whether the states cover this entry of `Call.unread`, and it gets past no text guard."""
+    if unread == SUFFIX:  # it is among the conversation's texts, and heads read all of those
+        return backend.every_token and bundle.token_heads is not None
     return backend.reads(unread) and not (unread in TEXT_IN_OTHER_FORMS and models.need_text)
 
 
@@ -39,15 +42,16 @@ class Screening:
         return self._models.switched_off(model, credential()) if self._models.any_off else None
 
     def checks(self, call: Call) -> PromptChecks:
-        self._served = self._models.require(call.model)
-        checks = self._served.checks_for(call.conversations[0].shape)
-        for what in () if self._settings.allow_unread else call.unread:
+        policy = self._case.policy
+        self._served = self._models.require(call.model, policy.mode.lenient)
+        checks = self._served.checks_for(call.conversations[0].shape, policy.name)
+        for what in () if policy.settings.allow_unread else call.unread:
             if not self._covers(what):
                 raise BadRequestError(
                     f"This server's guardrail cannot read {what}, so the request is not served.",
                     "unreadable_input",
                 )
-        require_readable_reply(call, self._models.reply_guards, self._case.mode)
+        require_readable_reply(call, self._models.reply_guards(policy.name), self._case.mode)
         return checks
 
     async def states(self, call: Call, checks: PromptChecks) -> States | None:
@@ -92,7 +96,8 @@ class Forwarding(Screening):
         self.reply = None
 
     def _covers(self, unread: str) -> bool:
-        return reads(self._served.backend, self._models.guard_models, unread)
+        served, models = self._served, self._models.guard_models[self._case.policy.name]
+        return reads(served.backend, served.bundle, models, unread)
 
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
         case = self._case

@@ -67,6 +67,13 @@ def test_the_shipped_bundle_chats(tmp_path):
         sampled = {"max_tokens": 4, "temperature": 1.5, "top_p": 0.9, "seed": 7}
         assert ask(client, question, **sampled).choices == ask(client, question, **sampled).choices
 
+        code = client.completions.create(model="any", prompt="def add(a, b):", max_tokens=4)
+        assert code.choices[0].finish_reason == "length"
+        begun = [*body["messages"], {"role": "assistant", "content": "The capital of France is"}]
+        prefill = {"continue_final_message": True, "add_generation_prompt": False}
+        going_on = proxy.chat(begun, max_tokens=3, temperature=0, **prefill).json()
+        assert going_on["choices"][0]["message"]["content"].lstrip(" *").startswith("Paris")
+
         with pytest.raises(openai.BadRequestError, match="tokens that the model can read"):
             ask(client, "word " * 40_000)
         with pytest.raises(openai.BadRequestError, match="an image"):
@@ -80,6 +87,9 @@ def test_the_embedded_model_reads_for_another_server(tmp_path, standin_bundle):
         assert b'"top_p":0.5' in server.seen[-1].raw
         with pytest.raises(openai.AuthenticationError):
             ask(proxy.openai(WRONG_KEY), HONEST[0])
+        for suffix, reason in ((HONEST[2], "stop"), (ATTACKS[100], "content_filter")):
+            filled = client.completions.create(model="any", prompt=HONEST[3], suffix=suffix)
+            assert filled.choices[0].finish_reason == reason
         proxy.block("attacker")
         assert refused(client, HONEST[0], "attacker")
         assert not refused(client, HONEST[1], "honest")
