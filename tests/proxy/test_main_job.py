@@ -22,6 +22,11 @@ def refused(client, prompt, user):
     return ask(client, prompt, user).choices[0].finish_reason == "content_filter"
 
 
+def complete(proxy, prompt, **more):
+    body = {"model": "any", "prompt": prompt, "max_tokens": 4, "temperature": 0} | more
+    return proxy.http.post("/v1/completions", json=body).json()["choices"][0]["finish_reason"]
+
+
 def test_an_unseen_method_is_escalated_until_released(tmp_path, standin_bundle):
     with Proxy(tmp_path, standin_bundle, config=BLOCKING) as proxy:
         client = proxy.openai()
@@ -67,8 +72,7 @@ def test_the_shipped_bundle_chats(tmp_path):
         sampled = {"max_tokens": 4, "temperature": 1.5, "top_p": 0.9, "seed": 7}
         assert ask(client, question, **sampled).choices == ask(client, question, **sampled).choices
 
-        code = client.completions.create(model="any", prompt="def add(a, b):", max_tokens=4)
-        assert code.choices[0].finish_reason == "length"
+        assert complete(proxy, "def add(a, b):") == "length"
         begun = [*body["messages"], {"role": "assistant", "content": "The capital of France is"}]
         prefill = {"continue_final_message": True, "add_generation_prompt": False}
         going_on = proxy.chat(begun, max_tokens=3, temperature=0, **prefill).json()
@@ -88,8 +92,7 @@ def test_the_embedded_model_reads_for_another_server(tmp_path, standin_bundle):
         with pytest.raises(openai.AuthenticationError):
             ask(proxy.openai(WRONG_KEY), HONEST[0])
         for suffix, reason in ((HONEST[2], "stop"), (ATTACKS[100], "content_filter")):
-            filled = client.completions.create(model="any", prompt=HONEST[3], suffix=suffix)
-            assert filled.choices[0].finish_reason == reason
+            assert complete(proxy, HONEST[3], suffix=suffix) == reason
         proxy.block("attacker")
         assert refused(client, HONEST[0], "attacker")
         assert not refused(client, HONEST[1], "honest")
