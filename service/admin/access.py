@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from service.errors import UnavailableError
 from service.review.collection import Collection, Stored
-from service.review.operator_token import operator_token
+from service.review.operator_token import gateway_token, operator_token
 from service.settings import Settings
 from service.store import Store
 
@@ -51,6 +51,18 @@ class Access:
         if scheme.lower() != "bearer" or not await self.accepts(given):
             return None
         return unquote(request.headers.get("x-persist3-actor", ""))[:LONGEST_NAME] or "API"
+
+    async def is_gateway(self, request: Request) -> bool:
+        """Either token will do. LiteLLM sends it as `X-Api-Key`."""
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        given = given if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+
+        async def matches() -> bool:
+            own = gateway_token(self._settings, (await self.token()).decode())
+            return hmac.compare_digest(given.strip().encode(), own.encode())
+
+        # `accepts` takes up a new operator's token, from which ours may follow.
+        return await matches() or await self.accepts(given) or await matches()
 
     async def signed_in(self, request: Request) -> str | None:
         cookie = request.cookies.get(COOKIE)

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from service import gateways
 from service.admin import api, console, forms, screen
 from service.admin.access import is_cross_site
 from service.admin.operations import ServerOperations, operations_of
@@ -90,7 +91,7 @@ def create_admin_app(runtime: Runtime) -> FastAPI:
 
     for router in (api.router, screen.router):
         app.include_router(router, prefix="/admin", dependencies=[_TOKEN], responses=_ERRORS)
-    for router in (console.router, forms.router):
+    for router in (console.router, forms.router, *gateways.ROUTERS):
         app.include_router(router, include_in_schema=False)
     for kind in _EXPECTED:
         app.add_exception_handler(kind, _explain)
@@ -128,6 +129,11 @@ async def _admit(request: Request) -> int:
         raise BadRequestError("That request came from another site.", "cross_site", 403)
     if path in PUBLIC:
         return PUBLIC_BODY_BYTES
+    if path in gateways.PATHS:
+        if not await ops.access.is_gateway(request):
+            message = "Send the gateways' token. `persist3 token --gateway` prints it."
+            raise BadRequestError(message, "unauthorized", 401)
+        return ops.settings.limits.body_bytes
     actor = await ops.access.bearer(request)
     if actor is None and not _is_api(request):
         actor = await ops.access.signed_in(request)
@@ -155,7 +161,8 @@ def _at_most(most: int, receive: Receive) -> Receive:
 
 
 def _is_api(request: Request) -> bool:
-    return bool(request.scope["path"].split("/")[1:2] == ["admin"])
+    path = request.scope["path"]
+    return bool(path.split("/")[1:2] == ["admin"] or path in gateways.PATHS)
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -170,6 +177,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError | ValidationError):
         # Without the values, which may be prompts.
         message = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    if status == 429:
+        headers["retry-after"] = "1"
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     response: Response

@@ -1,14 +1,12 @@
 """`POST /admin/screen`: a verdict without a reply, for a gateway that calls us as its guard."""
 
-import time
 from typing import Literal
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, Request
 
 from service.admin.schemas import Hit, Screened
 from service.dialects import DIALECTS
-from service.errors import BadRequestError, UnavailableError
-from service.pipeline.record import Record
+from service.gateways.screening import caller_headers, recorded
 from service.pipeline.sources import Screening
 from service.runtime import Runtime
 
@@ -23,30 +21,14 @@ async def screen(
 ) -> Screened:
     """The body is the caller's request. `X-Caller-Key` stands for the caller's credential."""
     runtime: Runtime = request.app.state.runtime
-    # `Authorization` holds the operator's token here, which names no caller.
-    headers = [
-        (b"x-api-key" if name == b"x-caller-key" else name, value)
-        for name, value in request.headers.raw
-        if name not in (b"authorization", b"x-api-key")
-    ]
-    share, status, started = runtime.budget.share(), 200, time.perf_counter()
-    case = runtime.pipeline.begin(headers, share.hold)
-    try:
-        with share:
+    headers = caller_headers(request)
+    with runtime.budget.share() as share:
+        case = runtime.pipeline.begin(headers, share.hold)
+        with recorded(runtime, case, "screen"):
             raw = await share.read_body(headers, request.receive)
             source = Screening(runtime.settings, runtime.models, case)
-            decision = await runtime.pipeline.check_body(_BY_NAME[dialect], raw, case, source)
-    except (BadRequestError, UnavailableError) as error:
-        if not case.mode.tolerates(error):
-            case.fail(error)
-            status = error.status if isinstance(error, BadRequestError) else 503
-            retry = {"Retry-After": "1"} if status in (429, 503) else None
-            raise HTTPException(status, str(error), retry) from None
-        case.finished = case.skipped_checks = True
-        decision = case.decision()
-    finally:
-        case.spent("total", started)
-        runtime.observe(Record.of(case, "screen", status))
+            await runtime.pipeline.check_body(_BY_NAME[dialect], raw, case, source)
+    decision = case.decision()
     reading = decision.reading
     return Screened(
         allow=not decision.refuses,

@@ -1,4 +1,4 @@
-"""The one path from a request to its decision: for the proxy, `/admin/screen` and offline jobs."""
+"""The one path from a request to its decision: for the proxy, gateways and offline jobs."""
 
 import asyncio
 import os
@@ -12,10 +12,11 @@ import orjson
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
-from guards.runner import blocking
+from guards.runner import ActiveGuard, blocking
 from guards.trusted import without_trusted_scores
 from service.dialects import parse_call, with_model
 from service.dialects.base import Call, Dialect
+from service.dialects.reply_text import Pieces
 from service.dialects.size import parsed_size
 from service.errors import BadRequestError, UnavailableError
 from service.http.headers import Headers
@@ -28,6 +29,7 @@ from service.pipeline.identity import Identity, credential_of
 from service.pipeline.mode import ENFORCING
 from service.pipeline.policies import Policies, Policy
 from service.pipeline.streams import StreamTracker
+from service.replies.inspection import Inspection
 from service.replies.relay import CheckedReply
 from service.settings import Settings
 from service.store import Store
@@ -147,6 +149,25 @@ class Pipeline:
             case.refuse("switch")
             if case.mode.obeys_switches:
                 case.mode = ENFORCING
+
+    async def check_reply(
+        self, call: Call, case: Case, guards: Sequence[ActiveGuard], pieces: Pieces
+    ) -> None:
+        """A reply that a gateway fetched. Without its prompt's states, it counts in no stream."""
+        case.stream = self.identity.streams_of(case.headers, call)[0]
+        inspection = Inspection(guards, case.policy.settings.guards.reply_window, call)
+        inspection.feed(pieces, 0)
+        inspection.end()
+        await inspection.judge(stop_at_failure=False)
+        case.prompts = [PromptFacts(call.conversations[0], verdicts=inspection.verdicts)]
+        if inspection.blocked is not None:
+            case.refuse("reply")
+        failed = {verdict.guard for verdict in inspection.verdicts if verdict.outcome == "failed"}
+        if any(each.blocks and each.guard.name in failed for each in guards):
+            case.tolerate(_no_verdict())
+        elif failed:
+            case.note(_no_verdict())
+        case.finished = True
 
     async def count_blocked_reply(self, case: Case, index: int) -> None:
         case.refuse("reply")

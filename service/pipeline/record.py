@@ -19,7 +19,7 @@ class Record:
 
     id: str
     at: float  # seconds since 1970
-    route: str  # a dialect's name, "models", "screen" or "other": never the caller's spelling
+    route: str  # such as a dialect's name, "models" or "other": never the caller's spelling
     shadow: bool = False
     policy: str = ""
     off: bool = False  # its policy checks nothing
