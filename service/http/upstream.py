@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 import orjson
@@ -14,9 +14,6 @@ from yarl import URL
 from service.errors import BadRequestError, UnavailableError
 from service.http.headers import Headers
 from service.settings import Settings
-
-if TYPE_CHECKING:  # the back ends import this module
-    from service.backends.base import Headers
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 # A reply is read and passed on in pieces of this size. A slow client holds a few of them.
