@@ -203,6 +203,8 @@ class Pipeline:
             return
         if not case.mode.checking:
             case.skipped_checks = True
+            if self._keyed:  # so that the console can say of the key that its policy is off
+                case.stream = self.identity.stream(credential_of(case.headers), None)
             if not source.optional:  # it also writes the reply
                 await source.states(call, source.checks(call))
             return

@@ -70,11 +70,13 @@ class Recorder:
         self._dropped = 0
 
     def observe(self, record: Record) -> None:
-        if record.route in ("models", "other") or record.off:
+        if record.route in ("models", "other"):
             return
-        self._counts[record.shadow, record.policy][record.decision] += 1
         if self._has_policies and record.stream and (record.policy or record.accepted):
             self._note_key(record.stream.credential, record.policy)
+        if record.off:
+            return
+        self._counts[record.shadow, record.policy][record.decision] += 1
         found = findings(record, self._settings)
         for finding in found:
             self._note_finding(finding)

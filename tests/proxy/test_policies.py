@@ -13,10 +13,11 @@ from guards.conversation import Conversation, Message
 from guards.trusted import without_trusted_scores
 from persist3.data import standins
 from service.errors import SetupError
-from service.models.bundle import Bundle
+from service.models.bundle import SHIPPED, Bundle
 from service.models.checks import open_checks
 from service.models.guard_models import models_by_policy
 from service.review.enrolment import environment
+from service.review.operations import Operations
 from service.settings import Settings, load_settings
 from tests.support.bench import FLAG_ONLY, Bench
 from tests.support.policies import digest
@@ -83,6 +84,9 @@ def test_off_checks_nothing_and_feeds_nothing(company):
     assert "X-Persist3-Layers" not in seen.headers
     assert company.metric(DECISIONS, policy="batch", mode="off", decision="unchecked") >= 1
     assert streams_of(company, "unwatched") == []
+    eventually(
+        lambda: "batch" in [k["policy"] for k in company.admin.get("/admin/keys").json()["data"]]
+    )
 
 
 @pytest.mark.parametrize("key", ["batch", "trial"])
@@ -110,6 +114,15 @@ async def test_a_policy_can_enforce_on_a_server_in_shadow_mode(invented_bundle):
     bench = Bench(invented_bundle, shadow=True, policies={"app": policy(mode="enforce")})
     assert (await bench.send(ATTACKS[0])).refuses
     assert not (await bench.send(ATTACKS[0], key=b"other")).refuses
+    stream = [await bench.send(prompt) for prompt in ATTACKS[:25]][-1].stream
+    ops = Operations(bench.settings, bench.store)
+    await ops.keys.note_policy(stream.credential, "app")
+    listed, total = await ops.modes.page(True, 0, 10)
+    assert ([info.stream for info in listed], total) == ([stream], 1)
+    await ops.reset_shadow("Ada")
+    assert (await bench.send("Hello")).refuses
+    await ops.release(stream.id, "Ada")
+    assert not (await bench.send("Hello")).refuses
     assert bench.pipeline.begin([(b"authorization", b"key")] * 2).mode.enforcing
 
 
@@ -123,8 +136,8 @@ async def test_keys_can_be_kept_out_of_campaigns(invented_bundle, own, campaigns
     assert len(await bench.store.campaigns()) == campaigns
 
 
-def test_a_policy_has_its_own_thresholds_and_heads(invented_bundle):
-    bundle = Bundle.load(invented_bundle)
+def test_a_policy_has_its_own_thresholds_and_heads():
+    bundle = Bundle.load(SHIPPED)
     heads = Heads.load(bundle.parts["chat"]["heads"])
     taught = heads.with_heads([replace(head, offset=head.offset - 1) for head in heads.heads])
     parts = bundle.parts | {"chat": bundle.parts["chat"] | {"heads.tool": taught.pack()}}
@@ -138,6 +151,7 @@ def test_a_policy_has_its_own_thresholds_and_heads(invented_bundle):
     assert wary.detector.threshold <= usual.detector.threshold
     assert wary.guards._probe.heads.id == heads.id
     assert tool.guards._probe.heads.id == tool.detector.harm.heads.id == taught.id != heads.id
+    assert (usual.taps.tokens.id, tool.taps.tokens.id) == (heads.id, taught.id)
     assert (tool.bundle, tool.window) == (usual.bundle, usual.window)
 
 
