@@ -6,6 +6,7 @@ from tests.support.proxy import Proxy
 from tests.support.upstream import Upstream
 
 HASTY = """
+cors_origins = ["https://chat.example/"]
 [deadlines]
 connect = 1
 states = 1

@@ -161,3 +161,9 @@ def test_the_upstream_sees_only_the_key_that_names_the_stream(proxy, upstream):
     seen = {name.lower(): value for name, value in upstream.seen[0].headers.items()}
     assert (seen["authorization"], seen["x-name"]) == (f"Bearer {KEY}", "José")
     assert "x-api-key" not in seen
+
+
+def test_only_the_listed_pages_are_let_in(hasty):
+    for page, allowed in (("https://chat.example", True), ("https://other.example", False)):
+        headers = hasty[0].chat("Hello", headers={"Origin": page}).headers
+        assert headers.get("access-control-allow-origin") == (page if allowed else None)
