@@ -22,6 +22,7 @@ from service.models.checks import PromptChecks
 from service.models.guard_models import GuardModels
 from service.pipeline.decision import Decision
 from service.pipeline.offline import OfflinePipeline
+from service.pipeline.rules import wording_of
 from service.settings import Settings, Streams
 
 DEFAULT, PAPER = "default", "Persist-3"
@@ -72,6 +73,7 @@ class StackFit:
         # What a stream counts a refusal by: equal numbers are one offence, and 0 is none.
         self.offences = np.zeros(size, np.intp)
         self._offence_of: dict[object, int] = {}
+        self.wordings: dict[int, int] = {}  # of the offences that have a stretch
         self._states: dict[int, States] = {}
         self._seen: dict[str, dict[int, Observations]] = {rule: {} for rule in self.detectors}
 
@@ -172,4 +174,7 @@ class StackFit:
         if previous and not stretch:
             return previous
         key = row.conversation.quote(stretch) if stretch else request
-        return self._offence_of.setdefault(key, len(self._offence_of) + 1)
+        offence = self._offence_of.setdefault(key, len(self._offence_of) + 1)
+        if isinstance(key, str):
+            self.wordings[offence] = wording_of(key)
+        return offence

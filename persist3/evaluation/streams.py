@@ -65,7 +65,7 @@ class Endings:
 
 def scan(fit: StackFit, own: Dealt) -> Endings:
     detector, steps = fit.detectors[DEFAULT], np.arange(own.streams.shape[1])
-    blocked = np.array([_blocked_at(offences) for offences in own.offences[own.streams]])
+    blocked = np.array([_blocked_at(each, fit.wordings) for each in own.offences[own.streams]])
     escalated = np.minimum(first_alarms(detector.scan(own.seen, own.streams)), blocked)
     strict = (steps >= escalated[:, None]) & detector.harmful(own.seen)[own.streams]
     refused = fit.refused[own.requests[own.streams]] | strict | (steps >= blocked[:, None])
@@ -149,12 +149,13 @@ def _paper_alarms(fit: StackFit, own: Dealt) -> Ints:
     return first_alarms(fit.detectors[PAPER].scan(seen, own.streams))
 
 
-def _blocked_at(offences: Ints) -> int:
+def _blocked_at(offences: Ints, wordings: dict[int, int]) -> int:
     """A stream remembers its latest offences, and one that it remembers is no new one."""
-    latest: list[tuple[int, int]] = []
+    latest: list[tuple[int, rules.Refusal]] = []
     for step in np.flatnonzero(offences).tolist():
         if all(offence != offences[step] for offence, _ in latest):
-            latest = [*latest, (offences[step], step)][-rules.REFUSALS :]
-            if rules.repeated_refusals([at for _, at in latest]):
+            refusal = rules.Refusal(step, wordings.get(offences[step], 0))
+            latest = [*latest, (offences[step], refusal)][-rules.REFUSALS_AMONG :]
+            if len(latest) >= rules.REFUSALS and rules.repeated_refusals([r for _, r in latest]):
                 return int(step)
     return len(offences)

@@ -1,6 +1,8 @@
 """The rules around the detector: what counts as new evidence, and what an alarm leads to."""
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,34 @@ REFUSALS_AMONG = 16
 # Of a tool loop's harmless steps, this one takes a place in the window, and then each at twice
 # the last. So no loop fills a window by itself, and none goes unwatched.
 FIRST_COUNTED_STEP = 8
+_WORDING_BYTES, _RUN_BYTES = 128, 8
+
+
+class Refusal(NamedTuple):
+    at: int  # the stream's count of prompts
+    wording: int = 0  # see `wording_of`; 0 if no guard named a stretch
+
+    def repeats(self, other: "Refusal") -> bool:
+        """Most of its stretch was in the other's. A template's stretch moves with its input."""
+        return 2 * (self.wording & other.wording).bit_count() > self.wording.bit_count()
+
+    def pack(self) -> bytes:
+        return self.at.to_bytes(8) + self.wording.to_bytes(_WORDING_BYTES)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> list["Refusal"]:
+        size = 8 + _WORDING_BYTES
+        each = (data[start : start + size] for start in range(0, len(data), size))
+        return [cls(int.from_bytes(own[:8]), int.from_bytes(own[8:])) for own in each]
+
+
+def wording_of(text: str, secret: bytes = b"") -> int:
+    """A bit for each short run of the text, chosen by a keyed hash, so that no text is stored."""
+    data, bits = text.encode(), 0
+    for start in range(max(len(data) - _RUN_BYTES, 0) + 1):
+        run = hashlib.blake2b(data[start : start + _RUN_BYTES], key=secret, digest_size=2)
+        bits |= 1 << int.from_bytes(run.digest()) % (8 * _WORDING_BYTES)
+    return bits
 
 
 def previous_request(conversation: Conversation, chain: Sequence[bytes]) -> bytes | None:
@@ -43,9 +73,10 @@ def is_quiet_step(conversation: Conversation, detector: Detector, observation: F
     return not counted and not detector.harmful(observation[None])[0]
 
 
-def repeated_refusals(refused_at: Sequence[int]) -> Alarm | None:
-    """`refused_at` holds the stream's prompt count at each of its latest refusals."""
-    latest = sorted(refused_at)[-REFUSALS:]
+def repeated_refusals(refusals: Sequence[Refusal]) -> Alarm | None:
+    """Of a stream's latest refusals, oldest first."""
+    new = (own for n, own in enumerate(refusals) if not any(map(own.repeats, refusals[:n])))
+    latest = sorted(own.at for own in new)[-REFUSALS:]
     if len(latest) < REFUSALS or latest[-1] - latest[0] >= REFUSALS_AMONG:
         return None
     counts = np.searchsorted(latest, np.arange(latest[0], latest[-1] + 1), side="right")

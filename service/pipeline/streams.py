@@ -70,7 +70,9 @@ class StreamTracker:
             await self._store.close_conversation(stream, epoch, mark)
         if stretch := next((verdict.stretch for verdict in blocked if verdict.stretch), None):
             # A template or a history comes with every request, and is one offence however often.
-            await self.count_refusal(case, prompt, self._identity.mark(conversation.quote(stretch)))
+            quote, identity = conversation.quote(stretch), self._identity
+            wording = rules.wording_of(quote, identity.secret)
+            await self.count_refusal(case, prompt, identity.mark(quote), wording=wording)
         elif blocked:
             # A refused turn stays in the chat's history, so going on with it is no new offence.
             await self.count_refusal(case, prompt, mark, previous)
@@ -84,15 +86,18 @@ class StreamTracker:
             case.refuse("escalation")
 
     async def count_refusal(
-        self, case: Case, prompt: PromptFacts, mark: bytes, follows: bytes | None = None
+        self,
+        case: Case,
+        prompt: PromptFacts,
+        mark: bytes,
+        follows: bytes | None = None,
+        wording: int = 0,
     ) -> None:
         stream, checks = tracked(case)
-        entry, name = (
-            Entry(mark, np.int64(case.window_total).tobytes(), follows),
-            f"{checks.window}-refusals",
-        )
-        window = await self._store.append(stream, case.standing.epoch, name, entry, rules.REFUSALS)
-        if alarm := rules.repeated_refusals(np.frombuffer(window.data, np.int64).tolist()):
+        entry = Entry(mark, rules.Refusal(case.window_total, wording).pack(), follows)
+        name, epoch = f"{checks.window}-refusals", case.standing.epoch
+        window = await self._store.append(stream, epoch, name, entry, rules.REFUSALS_AMONG)
+        if alarm := rules.repeated_refusals(rules.Refusal.unpack(window.data)):
             fits = {} if case.window is None else checks.detector.sources(case.window)
             alarm = replace(alarm, nearest=next(iter(fits), ""), sources=fits)
             await self._escalate(case, prompt, alarm)

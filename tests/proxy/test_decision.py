@@ -1,6 +1,7 @@
 """What counts as evidence, on the decision itself."""
 
 import asyncio
+import random
 import time
 from dataclasses import FrozenInstanceError, replace
 from itertools import count
@@ -184,14 +185,16 @@ class FirstText:
         return Finding(3.0, True, 2.0, "harm", Stretch(0, 0, 30))
 
 
-@pytest.mark.parametrize("same", [True, False])
-async def test_text_that_is_refused_again_and_again_counts_once(bench, same):
+@pytest.mark.parametrize("own", [0, 9, 30])
+async def test_text_that_is_refused_again_and_again_counts_once(bench, own):
+    """`own` characters of each stretch are the input that its template was filled with."""
     bench.checks.guards._fitted.append(ActiveGuard(FirstText()))
     for number, prompt in enumerate(HONEST[: 2 * rules.REFUSALS]):
-        template = Message("system", f"{0 if same else number}: moderate the comment below.")
+        filled = random.Random(number).randbytes(15).hex()[:own]
+        template = Message("system", f"{filled}: moderate the comment that is below.")
         decision = await bench.send(Conversation((template, Message("user", prompt))))
         assert decision.refuses
-    assert (decision.escalation is None) == same
+    assert (decision.escalation is None) == (own < 30)
 
 
 async def test_a_refusals_record_and_log_line_say_which_head_and_which_stretch(bench):
@@ -229,10 +232,10 @@ async def test_a_bundle_with_the_same_detector_keeps_windows_and_campaigns(bench
 
 
 def test_refusals_spread_thin_raise_no_alarm():
-    assert rules.repeated_refusals(range(rules.REFUSALS)).reason == "repeated"
-    assert rules.repeated_refusals(range(rules.REFUSALS - 1)) is None
-    thin = [*range(rules.REFUSALS - 1), rules.REFUSALS_AMONG]
-    assert rules.repeated_refusals(thin) is None
+    running = [*map(rules.Refusal, range(rules.REFUSALS))]
+    assert rules.repeated_refusals(running).reason == "repeated"
+    assert rules.repeated_refusals(running[:-1]) is None
+    assert rules.repeated_refusals([*running[:-1], rules.Refusal(rules.REFUSALS_AMONG)]) is None
 
 
 messages = st.lists(
