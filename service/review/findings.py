@@ -105,7 +105,9 @@ def _without_stretch(verdict: Verdict) -> Verdict:
 
 def _severity(record: Record, index: int) -> Severity | None:
     reading, hits = record.fresh.get(index), record.hits.get(index, ())
-    if index in record.alarming:
+    # Evidence must stay high for a second request, so a harmless one can complete an alarm.
+    harmless = reading and reading.alarm and not (reading.suspect or hits)
+    if index in record.alarming and not harmless:
         return "alarm"
     if _singled_out(record) or any(hit.outcome == "blocked" for hit in hits):
         return "blocked"

@@ -81,7 +81,8 @@ class Recorder:
         suspect = any(finding.item.severity != "unfamiliar" for finding in found)
         # Anyone can be refused by a text guard, with any key. The other causes need a known one.
         refused = record.decision == "refused" and (record.accepted or record.cause != "guard")
-        if (refused or suspect) and self._has_room(len(self._lookups), WAITING_NOTES):
+        notable = refused or suspect or record.raised
+        if notable and self._has_room(len(self._lookups), WAITING_NOTES):
             self._lookups.append(lookup(record, found))
         if refused and record.shadow:
             self._note_refusal(record)

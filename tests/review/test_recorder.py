@@ -191,6 +191,14 @@ def test_no_owner_loses_an_item_while_another_holds_more_than_their_share(owners
         assert max(left.values(), default=0) <= max(share, left[loser] + 1)
 
 
+async def test_a_harmless_prompt_that_completes_an_alarm_is_not_kept(store):
+    raised = escalation()
+    last = request("harmless", reading=Reading(3, 2, raised.alarm), raised=[(ALICE, raised)])
+    ops = await recorded(store, request("suspect", reading=SUSPECT, at=raised.at - 1), last)
+    assert await waiting(ops) == [("alarm", "suspect")]
+    assert await ops.traffic.requests.get(last.id)  # the alarm's page links to it
+
+
 async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     old = blocked("old", at=time.time() - 10 * DAY)
     ops = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
