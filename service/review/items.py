@@ -52,6 +52,10 @@ def _urgency(item: Item) -> float:
     return SEVERITIES.index(item.severity) * _SEVERITY_STEP + item.at
 
 
+def _as_alarm(item: Item | None) -> Item | None:
+    return item and item.model_copy(update={"severity": "alarm"})
+
+
 class Items:
     """An item's parts share its id, which starts with its stream's."""
 
@@ -96,11 +100,11 @@ class Items:
         waiting = await self.queue.many(await self.queue.under(stream_id, PER_PERSON))
         # Only refusals count towards `repeated`, and no later prompt led up to anything.
         counted = ("blocked",) if escalation.alarm.reason == "repeated" else ("evidence", "blocked")
-        promoted = [it for it in waiting if it.severity in counted and it.at <= escalation.at]
-        for item in promoted:
-            item.severity = "alarm"
-        await self.all.put(*promoted)
-        await self.queue.put(*promoted)
+        for item in waiting:
+            if item.severity in counted and item.at <= escalation.at:
+                # Not `put`, which would undo a ruling or an erasure made meanwhile.
+                for collection in (self.all, self.queue):
+                    await collection.update(item.id, _as_alarm)
 
     async def delete(self, keys: Sequence[str]) -> None:
         for shelf in (self.texts, self.queue, self.all):

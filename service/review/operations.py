@@ -163,14 +163,15 @@ class Operations:
 
     async def erase_stream(self, stream_id: str, actor: str) -> int:
         """The end user's id, and all that is kept of their prompts. An escalation stands."""
+        if not (await self.directory.describe([stream_id]) or await self.sample.under(stream_id)):
+            raise not_found("stream")  # a wrong id must not seem to have been erased
+        await self.audit.write(actor, "erase", stream_id)
+        # First, so that a record which the lists below miss is removed by its own writer.
+        await Erasures(self.store).note(stream_id)
         collections = self.items.all, self.examples, self.sample, self.traffic.alarms
         items, examples, sampled, alarms = [
             await collection.under(stream_id) for collection in collections
         ]
-        if not (sampled or await self.directory.describe([stream_id])):
-            raise not_found("stream")  # a wrong id must not seem to have been erased
-        await self.audit.write(actor, "erase", stream_id)
-        await Erasures(self.store).note(stream_id)
         await self.items.delete(items)
         await self.examples.delete(examples)
         await self.sample.delete(sampled)

@@ -214,21 +214,23 @@ class Recorder:
         """Of a stream that was erased meanwhile, only alarms are written, without the id."""
         streams = [each.item.stream.id for each in self._findings] + list(self._refused)
         streams += [each.stream.id for each in self._alarms] + [s.stream for s in self._samples]
-        erased: dict[str, float] = {}
-        with _skipping_damage():
-            erased = await Erasures(self._store).times(streams)
-        if not erased:
-            return
-
-        def kept(stream_id: str, at: float) -> bool:
-            return at > erased.get(stream_id, 0)
-
+        kept = await self._since_erasure(streams)
         self._findings = deque(f for f in self._findings if kept(f.item.stream.id, f.item.at))
         self._samples = deque(each for each in self._samples if kept(each.stream, each.at))
         self._refused = {key: each for key, each in self._refused.items() if kept(key, each.at)}
         for raised in self._alarms:
             if not kept(raised.stream.id, raised.at):
                 raised.stream = replace(raised.stream, user=None)
+
+    async def _since_erasure(self, streams: list[str]) -> Callable[[str, float], bool]:
+        """A test of whether a record is newer than its stream's erasure.
+
+        Writers ask again after they write, since an erasure can come in between.
+        """
+        erased: dict[str, float] = {}
+        with _skipping_damage():
+            erased = await Erasures(self._store).times(streams)
+        return lambda stream_id, at: at > erased.get(stream_id, 0)
 
     async def _write_findings(self) -> None:
         if not self._findings:
@@ -244,10 +246,10 @@ class Recorder:
     async def _add_items(self, batch: list[Finding]) -> None:
         batch = await self._room.fitting(batch)
         await asyncio.to_thread(_sketch_all, batch)
-        await self._items.add(
-            [finding.item for finding in batch],
-            [finding.text for finding in batch if finding.text],
-        )
+        items = [finding.item for finding in batch]
+        await self._items.add(items, [finding.text for finding in batch if finding.text])
+        kept = await self._since_erasure([item.stream.id for item in items])
+        await self._items.delete([it.id for it in items if not kept(it.stream.id, it.at)])
 
     async def _write_samples(self, batch: list[Sampled]) -> None:
         settings = self._settings
@@ -263,6 +265,10 @@ class Recorder:
     async def _write_alarms(self, batch: list[Raised]) -> None:
         for raised in batch:
             await self._traffic.alarms.put(raised)
+            kept = await self._since_erasure([raised.stream.id])
+            if raised.stream.user and not kept(raised.stream.id, raised.at):
+                raised.stream = replace(raised.stream, user=None)
+                await self._traffic.alarms.put(raised)
             with _skipping_damage():
                 await self._items.promote(raised.stream.id, raised.escalation)
             await self._sample.forget(raised.stream.id)
@@ -287,6 +293,8 @@ class Recorder:
             waiting.counts -= written.counts
             if not waiting.counts:
                 del self._refused[key]
+            if not (await self._since_erasure([key]))(key, written.at):
+                await self._traffic.refused.delete([key])
 
 
 async def _drain(

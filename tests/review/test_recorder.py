@@ -264,6 +264,46 @@ async def test_what_a_worker_still_held_of_an_erased_person_is_not_stored(store)
     assert await operations.traffic.refused.count() == 0
 
 
+@pytest.mark.parametrize("before", ["items", "queue", "alarms", "shadow-refused"])
+async def test_an_erasure_during_a_write_leaves_nothing(store, monkeypatch, before):
+    operations, due = await recorded(store, blocked("earlier")), [before]
+
+    def erasing_first(write):
+        async def written(collection, *values):
+            if collection in due:
+                due.clear()
+                await operations.erase_stream(ALICE.id, "me")
+            return await write(collection, *values)
+
+        return written
+
+    for name in ("put", "swap"):
+        monkeypatch.setattr(store.records, name, erasing_first(getattr(store.records, name)))
+    raised = [(ALICE, escalation())]
+    await recorded(store, blocked("last", raised=raised, shadow=True), shadow=True)
+    assert not due
+    items, traffic = operations.items, operations.traffic
+    for collection in (items.all, items.texts, items.queue, traffic.refused):
+        assert await collection.count() == 0
+    assert not any(each.stream.user for each in await traffic.alarms.page())
+
+
+async def test_an_alarm_undoes_no_ruling_made_meanwhile(store, monkeypatch):
+    operations = await recorded(store, blocked("earlier"))
+    items = operations.items
+    read = items.queue.many
+
+    async def read_then_rule(keys):
+        found = await read(keys)
+        await operations.rulings.rule(keys, "honest", "", "me")
+        return found
+
+    monkeypatch.setattr(items.queue, "many", read_then_rule)
+    await items.promote(ALICE.id, escalation())
+    assert [item.ruling for item in await items.all.page()] == ["honest"]
+    assert await items.queue.count() == 0
+
+
 async def test_erased_text_leaves_the_append_only_file(tmp_path):
     def on_disk():
         with suppress(FileNotFoundError):  # a rewrite replaces the files
