@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from pydantic import BaseModel
 
@@ -44,8 +44,10 @@ def find_unknown(environment: Mapping[str, str], settings: type[BaseModel]) -> l
 def _names(section: type[BaseModel]) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield name.upper()
-        if isinstance(field.default, BaseModel):
-            yield from (f"{name.upper()}__{inner}" for inner in _names(type(field.default)))
+        # A table may be optional, and then has no default to take its kind from.
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel) and name != "policies":
+                yield from (f"{name.upper()}__{inner}" for inner in _names(kind))
 
 
 def _nearest(key: str, known: list[str]) -> str | None:

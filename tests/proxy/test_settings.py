@@ -97,6 +97,12 @@ def test_a_mistyped_variable_stops_the_start_and_names_the_right_one(
     assert "hunter2" not in str(raised.value)
 
 
+def test_an_optional_table_takes_variables_too(load, monkeypatch):
+    monkeypatch.setenv("PERSIST3_REVIEW__REWRITER__KEY", "hunter2")
+    found = load('[review.rewriter]\nurl = "http://rewriter"\nmodel = "m"')
+    assert found.review.rewriter.key.get_secret_value() == "hunter2"
+
+
 def test_the_variables_that_kubernetes_sets_for_our_services_change_nothing(load, monkeypatch):
     address = "tcp://10.0.0.11:8080"
     for service in ("PERSIST3", "PERSIST3_ADMIN", "PERSIST3_REDIS"):
