@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterable
 
+from service.dialects.end_user import lasting_id
 from service.pipeline.identity import Identity
 from service.review.examples import Examples
 from service.review.items import Items
@@ -49,8 +50,10 @@ class Directory:
         identity, credentials = await self._identity(), list(await self._keys.streams())
         enrolled = {key.partition(".")[0] for key in await self._examples.ranks()}
         found: dict[str, Stream] = {}
+        users = {user, lasting_id(user, len(user))}  # as it was sent, and as it is kept
         for start in range(0, len(credentials), BATCH):
-            streams = [identity.user_stream(c, user) for c in credentials[start : start + BATCH]]
+            some = credentials[start : start + BATCH]
+            streams = [identity.user_stream(c, each) for c in some for each in users]
             found |= {stream.id: stream for stream in streams if stream.id in enrolled}
             for mode in self._store.modes:
                 infos = await mode.many([stream.id for stream in streams])
@@ -58,7 +61,7 @@ class Directory:
             await asyncio.sleep(0)
         # Records can outlast all the streams of their key.
         for records in (self._items, self._traffic.alarms, self._traffic.refused):
-            found |= {r.stream.id: r.stream async for r in records.walk() if r.stream.user == user}
+            found |= {r.stream.id: r.stream async for r in records.walk() if r.stream.user in users}
         return list(found.values())
 
     async def _identity(self) -> Identity:

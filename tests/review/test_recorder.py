@@ -288,6 +288,12 @@ async def test_an_erasure_during_a_write_leaves_nothing(store, monkeypatch, befo
     assert not any(each.stream.user for each in await traffic.alarms.page())
 
 
+async def test_a_user_is_erased_by_the_id_that_their_client_sends(store):
+    ops = await recorded(store, blocked("private", stream=Stream("ab12", "c", True, "d1")))
+    _, traces = await ops.erase_user('{"device_id": "d1", "session_id": "s7"}', "me")
+    assert (traces.prompts, await waiting(ops)) == (1, [])
+
+
 async def test_an_alarm_undoes_no_ruling_made_meanwhile(store, monkeypatch):
     operations = await recorded(store, blocked("earlier"))
     items = operations.items
