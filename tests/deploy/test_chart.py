@@ -80,6 +80,8 @@ def test_the_proxy_accepts_what_the_chart_gives_it(tmp_path, monkeypatch):
     ("values", "limit"),
     [
         ({}, "6Gi"),
+        ({"workers": 3}, "14Gi"),
+        ({"workers": 3, "bundle": {"volume": {"emptyDir": {"medium": "Memory"}}}}, "6Gi"),
         ({"bundle": {"volume": {"emptyDir": {"medium": "Memory"}}}}, "2Gi"),
         ({"resources": {"limits": {"memory": "3Gi"}}}, "3Gi"),
     ],

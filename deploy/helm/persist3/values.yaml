@@ -25,8 +25,9 @@ shutdownSeconds: 300 # for open streams to finish
 maxUnavailable: 1 # the disruption budget
 resources:
   requests: {cpu: 500m, memory: 256Mi}
-  # Without `limits.memory`, it is 2Gi, or 6Gi for the shipped bundle: an enrolment loads a second
-  # copy of the embedded model.
+  # Without `limits.memory`, it is 2Gi for each worker. With the shipped bundle it is 4Gi for each,
+  # and 2Gi for an enrolment. Set as much if a bundle of yours uses the embedded model. With that
+  # model, also request 1Gi for each worker. See docs/sizing.md.
 nodeSelector: {}
 tolerations: []
 

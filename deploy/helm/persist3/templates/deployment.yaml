@@ -77,7 +77,9 @@ spec:
           lifecycle:
             preStop: # lets the Service stop sending new requests first
               exec: {command: [sleep, "5"]}
-          {{- $limits := dict "memory" (empty .Values.bundle.volume | ternary "6Gi" "2Gi") }}
+          {{- $memory := mul .Values.workers 2 }}
+          {{- if not .Values.bundle.volume }}{{ $memory = add (mul .Values.workers 4) 2 }}{{ end }}
+          {{- $limits := dict "memory" (printf "%dGi" $memory) }}
           resources: {{ merge (deepCopy (.Values.resources | default dict)) (dict "limits" $limits) | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
