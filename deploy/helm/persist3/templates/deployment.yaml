@@ -14,7 +14,6 @@ spec:
       annotations:
         checksum/settings: {{ sha256sum .Values.settings | quote }}
     spec:
-      # A Service named persist3 would otherwise set PERSIST3_PORT to tcp://...
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add .Values.shutdownSeconds 15 }}
