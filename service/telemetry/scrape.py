@@ -63,6 +63,7 @@ def exposition(folder: Path, status: Status, evidence: bool) -> bytes:
         _alarms(folder, now),
         _evidence(folder, now) if evidence else (),
         _status(status),
+        _calibrated(status.bundles, by_source=evidence),
     )
     return generate_latest(_Collector(metrics))
 
@@ -154,14 +155,19 @@ def _status(status: Status) -> Iterator[Metric]:
         ("model",),
         ((b.manifest.model, b.manifest.model in status.waiting) for b in status.bundles),
     )
+
+
+def _calibrated(bundles: Sequence[Bundle], by_source: bool) -> Iterator[Metric]:
+    """Each source's figures would tell an attacker which kinds of attack get through."""
     yield _gauge(
         "calibrated",
         "What `calibrate` measured for the active bundle, on test rows.",
         ("model", "figure"),
         (
             (bundle.manifest.model, *figure)
-            for bundle in status.bundles
+            for bundle in bundles
             for figure in _figures(bundle.manifest.measured)
+            if by_source or "sources." not in figure[0]
         ),
     )
 

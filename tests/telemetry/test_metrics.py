@@ -137,14 +137,20 @@ def test_a_bucket_counts_the_times_up_to_its_bound(tmp_path_factory, times):
 
 
 def test_the_bundle_and_a_silent_store_are_reported(worker):
-    measured = {"honest": {"rate": 0.01}, "note": "words"}
+    measured = {"honest": {"rate": 0.01}, "note": "words", "sources": {"riddles": {"blocked": 0}}}
     manifest = Manifest(
         model='a "b"', backend="vllm", depth=2, width=2, layers=(1,), sources=[], measured=measured
     )
     bundle = Bundle(manifest, States.from_floats((1,), np.ones((1, 1, 2), np.float32)), {})
-    samples = scrape(worker(), Status(ready=False, shadow=True, bundles=[bundle]))
+    telemetry, status = worker(), Status(ready=False, shadow=True, bundles=[bundle])
+    samples, public = scrape(telemetry, status), telemetry.scrape(status)
+    assert b"honest.rate" in public
+    assert b"riddles" not in public
     assert samples["bundle_info", "vllm", bundle.id, 'a "b"'] == 1
-    assert named(samples, "calibrated") == {("honest.rate", 'a "b"'): 0.01}
+    assert named(samples, "calibrated") == {
+        ("honest.rate", 'a "b"'): 0.01,
+        ("sources.riddles.blocked", 'a "b"'): 0,
+    }
     assert samples[("store_up",)] == 0
     assert not named(samples, "escalated_streams")
 
