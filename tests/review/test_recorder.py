@@ -191,6 +191,14 @@ def test_no_owner_loses_an_item_while_another_holds_more_than_their_share(owners
         assert max(left.values(), default=0) <= max(share, left[loser] + 1)
 
 
+async def test_a_harmless_prompt_that_completes_an_alarm_is_not_kept(store):
+    raised = escalation()
+    last = request("harmless", reading=Reading(3, 2, raised.alarm), raised=[(ALICE, raised)])
+    ops = await recorded(store, request("suspect", reading=SUSPECT, at=raised.at - 1), last)
+    assert await waiting(ops) == [("alarm", "suspect")]
+    assert await ops.traffic.requests.get(last.id)  # the alarm's page links to it
+
+
 async def test_text_ages_out_but_enrolled_prompts_stay_until_erased(store):
     old = blocked("old", at=time.time() - 10 * DAY)
     ops = await recorded(store, old, blocked("new"), blocked("bob's", stream=BOB))
@@ -254,6 +262,52 @@ async def test_what_a_worker_still_held_of_an_erased_person_is_not_stored(store)
     assert {excerpt for _, excerpt in await waiting(operations)} == {"bob's", "after"}
     assert [raised.stream.user for raised in await operations.traffic.alarms.page()] == [None]
     assert await operations.traffic.refused.count() == 0
+
+
+@pytest.mark.parametrize("before", ["items", "queue", "alarms", "shadow-refused"])
+async def test_an_erasure_during_a_write_leaves_nothing(store, monkeypatch, before):
+    operations, due = await recorded(store, blocked("earlier")), [before]
+
+    def erasing_first(write):
+        async def written(collection, *values):
+            if collection in due:
+                due.clear()
+                await operations.erase_stream(ALICE.id, "me")
+            return await write(collection, *values)
+
+        return written
+
+    for name in ("put", "swap"):
+        monkeypatch.setattr(store.records, name, erasing_first(getattr(store.records, name)))
+    raised = [(ALICE, escalation())]
+    await recorded(store, blocked("last", raised=raised, shadow=True), shadow=True)
+    assert not due
+    items, traffic = operations.items, operations.traffic
+    for collection in (items.all, items.texts, items.queue, traffic.refused):
+        assert await collection.count() == 0
+    assert not any(each.stream.user for each in await traffic.alarms.page())
+
+
+async def test_a_user_is_erased_by_the_id_that_their_client_sends(store):
+    ops = await recorded(store, blocked("private", stream=Stream("ab12", "c", True, "d1")))
+    _, traces = await ops.erase_user('{"device_id": "d1", "session_id": "s7"}', "me")
+    assert (traces.prompts, await waiting(ops)) == (1, [])
+
+
+async def test_an_alarm_undoes_no_ruling_made_meanwhile(store, monkeypatch):
+    operations = await recorded(store, blocked("earlier"))
+    items = operations.items
+    read = items.queue.many
+
+    async def read_then_rule(keys):
+        found = await read(keys)
+        await operations.rulings.rule(keys, "honest", "", "me")
+        return found
+
+    monkeypatch.setattr(items.queue, "many", read_then_rule)
+    await items.promote(ALICE.id, escalation())
+    assert [item.ruling for item in await items.all.page()] == ["honest"]
+    assert await items.queue.count() == 0
 
 
 async def test_erased_text_leaves_the_append_only_file(tmp_path):

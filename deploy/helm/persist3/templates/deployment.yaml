@@ -14,7 +14,6 @@ spec:
       annotations:
         checksum/settings: {{ sha256sum .Values.settings | quote }}
     spec:
-      # A Service named persist3 would otherwise set PERSIST3_PORT to tcp://...
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add .Values.shutdownSeconds 15 }}
@@ -77,7 +76,9 @@ spec:
           lifecycle:
             preStop: # lets the Service stop sending new requests first
               exec: {command: [sleep, "5"]}
-          {{- $limits := dict "memory" (empty .Values.bundle.volume | ternary "6Gi" "2Gi") }}
+          {{- $memory := mul .Values.workers 2 }}
+          {{- if not .Values.bundle.volume }}{{ $memory = add (mul .Values.workers 4) 2 }}{{ end }}
+          {{- $limits := dict "memory" (printf "%dGi" $memory) }}
           resources: {{ merge (deepCopy (.Values.resources | default dict)) (dict "limits" $limits) | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
