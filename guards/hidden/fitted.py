@@ -61,13 +61,13 @@ class FittedGuard(ABC):
 class ScoreGuard(FittedGuard):
     scorer: Scorer
     threshold: float
-    gate: float = -math.inf
+    cascade_level: float = -math.inf
 
     def margins(self, states: States) -> Floats:
         return self.scorer.score(states) - np.float32(self.threshold)
 
     def passes_on(self, states: States) -> bool:
-        return not self.scorer.score(states)[0] <= self.gate
+        return not self.scorer.score(states)[0] <= self.cascade_level
 
     def find(self, conversation: Conversation, states: States) -> Finding:
         score = float(self.scorer.score(states)[0])
@@ -79,7 +79,7 @@ class HeadGuard(FittedGuard):
     heads: Heads
     columns: list[int]  # its own among those heads
     thresholds: Floats
-    gates: Floats
+    cascade_levels: Floats
     scope: Scope | None = None  # if it judges only some of a request's texts
 
     async def check(self, subject: Subject) -> Finding | None:
@@ -92,7 +92,7 @@ class HeadGuard(FittedGuard):
         return np.array([own.max() for own in each], np.float32)
 
     def passes_on(self, states: States) -> bool:
-        return not (self._scores(states, 0) <= self.gates).all()
+        return not (self._scores(states, 0) <= self.cascade_levels).all()
 
     def find(self, conversation: Conversation, states: States) -> Finding:
         """Names the first head that is hit, since harm says more than wording; else the nearest."""

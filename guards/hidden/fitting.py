@@ -61,7 +61,7 @@ def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]
         if heads and (columns := heads.columns(name)):
             own = [heads.heads[column] for column in columns]
             levels = [threshold_of(head, settings) for head in own]
-            gates = [head.threshold(settings.probe.cascade_rate) for head in own]
+            cascade = [head.threshold(settings.probe.cascade_rate) for head in own]
             guards[name] = HeadGuard(
                 name,
                 heads.layers,
@@ -69,13 +69,13 @@ def load_guards(parts: Parts, settings: GuardSettings) -> dict[str, FittedGuard]
                 heads,
                 columns,
                 np.array(levels, np.float32),
-                np.array(gates, np.float32),
+                np.array(cascade, np.float32),
                 SCOPES.get(name),
             )
         elif part := parts.get(part_name(name)):
             scorer, level = _SCORERS[name](part), part.meta["threshold"] if given is None else given
-            gate = part.meta.get("gate", -np.inf)
-            guards[name] = ScoreGuard(name, scorer.layers, first_turn, scorer, level, gate)
+            passed_on = part.meta.get("gate", -np.inf)  # format 1 calls it so
+            guards[name] = ScoreGuard(name, scorer.layers, first_turn, scorer, level, passed_on)
     return guards
 
 
