@@ -14,8 +14,8 @@ from persist3.data.sampling import load_for_bundle, load_states
 from persist3.fitting.bundle import fit_bundle
 from persist3.fitting.enrol import Outcome, enrol
 from persist3.fitting.lessons import distinct, large_enough
-from persist3.fitting.live import read_live
-from persist3.fitting.plan import Recipe, plan_requests, require_enough
+from persist3.fitting.live import live_bundle, read_live
+from persist3.fitting.plan import Recipe, as_chats, plan_requests, require_enough
 from persist3.fitting.text_guards import fit_text_guards
 from service.backends import BACKENDS
 from service.errors import SetupError
@@ -31,10 +31,12 @@ def calibrate(
     concurrency: int = CONCURRENCY,
 ) -> Outcome:
     """A group of lessons becomes a source if it is large enough. All teach the heads."""
-    lessons = distinct(lessons)
-    if BACKENDS[settings.backend or "local"].every_token:  # its heads read every shape alike
+    serving = live_bundle(settings) if recipe.live else None
+    if BACKENDS[serving.manifest.backend if serving else settings.backend or "local"].every_token:
         recipe = recipe.model_copy(update={"shapes": ("chat",)})
-    live = read_live(settings, recipe.shapes) if recipe.live else None
+        rows, lessons = as_chats(rows), as_chats(lessons)
+    lessons = distinct(lessons)
+    live = read_live(settings, serving, recipe.shapes) if serving else None
     requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
     require_enough(requests + (live.rows if live else []), recipe.seed)
     to_read = requests + plan_injections(rows, recipe.max_rows)

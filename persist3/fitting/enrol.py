@@ -16,6 +16,7 @@ from persist3.fitting.checks import faults, overall, source_rates
 from persist3.fitting.lessons import distinct, plan_lessons, to_vary
 from persist3.fitting.memory import PART, Memory
 from persist3.fitting.mtk_lessons import mtk_as_calibrated, mtk_giving_way
+from persist3.fitting.plan import as_chats
 from persist3.fitting.rewriting import rewritten_variants
 from persist3.fitting.teach import STEPS, Taught, teach
 from service.errors import SetupError
@@ -41,9 +42,7 @@ def enrol(
             f"The bundle {bundle.id} is from an earlier release, and has no heads to teach. Make "
             "a new one with `persist3 calibrate`, which also learns the enrolled prompts."
         )
-    if bundle.token_heads:  # which read every shape alike
-        lessons = [replace(r, conversation=replace(r.conversation, shape="chat")) for r in lessons]
-    lessons = distinct(lessons)
+    lessons = distinct(as_chats(lessons) if bundle.token_heads else lessons)
     for shape in {row.conversation.shape for row in lessons} - set(bundle.parts):
         notices.print(f"The bundle refuses every {shape} prompt, so those are left out.")
     requests = plan_lessons(lessons, bundle.parts)

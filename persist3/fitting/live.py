@@ -10,6 +10,7 @@ from guards.conversation import Conversation, Shape
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded
 from persist3.fitting.deployment import active_bundle, read_sample
+from service.backends import BACKENDS
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.settings import Settings
@@ -35,10 +36,20 @@ class Live:
         return replace(loaded, rows=loaded.rows + self.rows, states=states)
 
 
-def read_live(settings: Settings, shapes: tuple[Shape, ...]) -> Live:
+def live_bundle(settings: Settings) -> Bundle:
+    """The one that is serving. A calibration with its sample takes its back end and model."""
     bundle = active_bundle(settings)
     if bundle is None:
         raise SetupError("--live found no deployment. Give its --data-dir, --redis or --config.")
+    if BACKENDS[bundle.manifest.backend].every_token and not bundle.token_heads:
+        raise SetupError(
+            f"The active bundle {bundle.id} is from an earlier release, which sampled other states "
+            "than the embedded model gives now. Calibrate without --live."
+        )
+    return bundle
+
+
+def read_live(settings: Settings, bundle: Bundle, shapes: tuple[Shape, ...]) -> Live:
     layers = bundle.manifest.layers
     distinct = {entry.states.bits: entry for entry in read_sample(settings, bundle.manifest.model)}
     found = [(entry, entry.states.unpack()) for entry in distinct.values()]

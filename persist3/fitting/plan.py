@@ -83,6 +83,11 @@ def plan_requests(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
     return requests + in_other_shapes(chats, {"completion"} & set(recipe.shapes))
 
 
+def as_chats(rows: Sequence[Row]) -> list[Row]:
+    """For heads on every token, which read every shape alike."""
+    return [replace(row, conversation=replace(row.conversation, shape="chat")) for row in rows]
+
+
 def in_other_shapes(rows: Sequence[Row], shapes: Collection[str]) -> list[Row]:
     """Chats as prefills, and the bare ones as raw completions."""
     chats = [row for row in rows if row.conversation.shape == "chat"]

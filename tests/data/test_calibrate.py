@@ -12,11 +12,13 @@ from persist3.data import standins
 from persist3.data.rows import Row, split_of
 from persist3.data.sampling import Loaded
 from persist3.fitting.bundle import fit_bundle
+from persist3.fitting.calibrate import calibrate
 from persist3.fitting.plan import Recipe, plan_requests, read_system_prompt
 from service.backends.base import ModelInfo
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.models.reference import PROMPTS
+from service.settings import Settings
 from tests.support import invented
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
@@ -157,8 +159,31 @@ def test_a_system_prompt_is_text_or_a_file(tmp_path):
         read_system_prompt(str(tmp_path / "absent"))
 
 
+def test_the_embedded_model_reads_a_logs_prefills_as_chats(monkeypatch):
+    class StopError(Exception):
+        pass
+
+    def load_states(settings, rows, concurrency):
+        raise StopError(rows)
+
+    monkeypatch.setattr("persist3.fitting.calibrate.load_states", load_states)
+    turns = (Message("user", "Name a fruit."), Message("assistant", "A"))
+    rows = [*standins.calibration_rows(), Row("1", Conversation(turns, shape="prefill"), "log")]
+    with pytest.raises(StopError) as stop:
+        calibrate(Settings(), rows, Recipe())
+    assert Conversation(turns) in [row.conversation for row in stop.value.args[0]]
+
+
+def test_the_sample_of_an_embedded_bundle_without_heads_is_refused(invented_bundle, monkeypatch):
+    bundle = Bundle.load(invented_bundle)
+    old = replace(bundle, manifest=bundle.manifest.model_copy(update={"backend": "local"}))
+    monkeypatch.setattr("persist3.fitting.live.active_bundle", lambda _: old)
+    with pytest.raises(SetupError, match="without --live"):
+        calibrate(Settings(), standins.calibration_rows(), Recipe(live=True))
+
+
 def test_the_live_sample_becomes_a_source_with_each_streams_share_capped(
-    command, write_rows, labelled, model_server, invented_bundle, tmp_path
+    command, write_rows, labelled, model_server, invented_bundle, tmp_path, monkeypatch
 ):
     config = "[review]\nsample_size = 500\nsample_per_stream = 10\n"
     arguments = ("calibrate", write_rows("a.jsonl", labelled), "--live", "--out", tmp_path / "live")
@@ -172,7 +197,9 @@ def test_the_live_sample_becomes_a_source_with_each_streams_share_capped(
             for number in range(14):
                 proxy.chat(f"Where is parcel {user}.{number}?", f"user-{user}")
             eventually(lambda user=user: sampled() == 10 * (user + 1))
-    result = command(*arguments)
+    monkeypatch.delenv("PERSIST3_BACKEND")  # the active bundle names it
+    result = command(*arguments, "--shape", "completion")
     assert result.code == 0, result.err
-    sources = Bundle.load(tmp_path / "live").manifest.sources
-    assert {source.name: source.rows for source in sources}["live"] == 120
+    bundle = Bundle.load(tmp_path / "live")
+    assert {source.name: source.rows for source in bundle.manifest.sources}["live"] == 120
+    assert set(bundle.parts) == {"chat", "completion"}
