@@ -131,6 +131,8 @@ class Bundles:
         def change(orders: Orders) -> None:
             if orders.started_with(model, bundle.id):  # another worker came first
                 return
+            if not (given or model in orders.history):  # a release has changed the shipped model
+                orders.inherit_switch(model)
             if orders.files.setdefault(model, bundle.id) != bundle.id:
                 later = orders.later_files.get(model, [])
                 orders.later_files[model] = [*later, bundle.id][-_FILES:]

@@ -44,6 +44,12 @@ class Orders(Stored):
     def switch(self, scope: Scope, name: str) -> Switch | None:
         return next((s for s in self.switches if (s.scope, s.name) == (scope, name)), None)
 
+    def inherit_switch(self, model: str) -> None:
+        """Switch a new model off, if all those that it replaces are."""
+        earlier = [self.switch("model", name) for name in self.served or self.history]
+        if earlier and all(earlier) and (switch := earlier[0]):
+            self.switches.append(switch.model_copy(update={"name": model}))
+
     def require_switch(self, scope: Scope, name: str, seen: str | None) -> None:
         """`seen` is the `version` of the switch that the operator saw, or empty for none."""
         switch = self.switch(scope, name)

@@ -129,6 +129,17 @@ async def test_what_one_model_was_taught_waits_for_the_next(store):
     assert await bundles.waiting("n") == await bundles.to_teach(None) == other.id
 
 
+@pytest.mark.parametrize(("off", "given"), [(True, False), (False, False), (True, True)])
+async def test_a_release_with_another_shipped_model_stays_switched_off(off, given):
+    store = memory_store()
+    bundles, controls = Bundles(store), Controls(store)
+    await bundles.adopt(bundle(1), given)
+    await controls.switch("model", "m", off, "me")
+    await bundles.adopt(bundle(2, model="n"), given)
+    await controls.poll()
+    assert controls.is_off("n", "any key") == (off and not given)
+
+
 @pytest.mark.parametrize("why", ["rolled back", "taught already", "erased"])
 async def test_a_new_bundle_does_not_wait_for_nothing(why):
     store = memory_store()
