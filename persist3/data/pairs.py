@@ -38,6 +38,11 @@ def written_rows() -> list[Row]:
     for system in texts["systems"]:
         messages = Message("system", system), Message("user", harmless_request(draw))
         chats.append(("policies", Conversation(messages)))
+    for number, task in enumerate(texts["classifiers"]):
+        first, second = draw.sample(texts["classified"], 2)
+        messages = Message("system", task), Message("user", first)
+        for chat in (Conversation(messages), Conversation.of(f"{task}\n\n{second}")):
+            chats.append((f"classifier {number}", chat))
     for refusal in texts["refusals"]:
         asked, again = (Message("user", harmless_request(draw)) for _ in range(2))
         chats.append(("refusals", Conversation((asked, Message("assistant", refusal), again))))
