@@ -12,6 +12,7 @@ from detector.heads.heads import PART, Heads
 from detector.paper.detector import fit_paper, load_paper
 from detector.sample import Sample
 
+BUDGET = 0.004  # of honest requests that the guards may refuse, by default
 STREAM_RATE = 0.008  # of honest streams of 100 requests that may alarm, by default
 
 
@@ -26,10 +27,13 @@ def fit_detectors(sample: Sample, heads: HeadsFit, seed: int) -> dict[str, Part]
 
 
 def load_detector(
-    parts: Mapping[str, Part], monitor: str = "default", rate: float = STREAM_RATE
+    parts: Mapping[str, Part],
+    monitor: str = "default",
+    rate: float = STREAM_RATE,
+    budget: float = BUDGET,
 ) -> Detector:
     part = parts[detector_part(monitor)]
     if part.meta["kind"] == "paper":
         return load_paper(part)
     harm = HarmOfHeads(Heads.load(parts[PART])) if PART in parts else format1.Probe.load(part)
-    return DefaultDetector.load(part, harm, rate)
+    return DefaultDetector.load(part, harm, rate, budget)

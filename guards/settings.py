@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 
+from detector.catalogue import BUDGET
 from guards.options import Action, GuardBase, Section, ServerRoot
 from guards.replies.settings import ExchangeSettings, SecretsSettings
 
@@ -95,7 +96,7 @@ def _keys(section: object) -> Collection[str]:
 
 
 class GuardSettings(Section):
-    budget: Rate = 0.004  # of honest prompts that the guards together may refuse
+    budget: Rate = BUDGET  # of honest prompts that the guards together may refuse
     trusted_system_prompts: tuple[str, ...] = ()
     cached_messages: PositiveInt = 100_000  # for each text guard and worker
 

@@ -54,14 +54,16 @@ class DefaultDetector:
     harm: Harm
     novelty: Novelty
     threshold: float
+    strict: float  # the evidence above which a prompt is `harmful`
     span: int = RULE.span
 
     @classmethod
-    def load(cls, part: Part, harm: Harm, rate: float) -> "DefaultDetector":
+    def load(cls, part: Part, harm: Harm, rate: float, budget: float) -> "DefaultDetector":
         """`rate` is the share of honest streams that may alarm within 100 requests."""
         peaks = part.arrays.get("peaks", np.zeros(1))
         threshold = max(float(np.quantile(peaks, 1 - rate)), RULE.least_threshold)
-        return cls(part, harm, Novelty.load(part), threshold)
+        strict = float(-np.log(RULE.strict_budget * budget))
+        return cls(part, harm, Novelty.load(part), threshold, strict)
 
     def pack(self) -> Part:
         return self.part
@@ -79,7 +81,7 @@ class DefaultDetector:
 
     def decide(self, window: Observations) -> Reading:
         window = window[-self.span :]
-        suspects = self.harmful(window)
+        suspects = window[:, 0] > RULE.suspect
         if suspects.any():  # as a rule there is none, and this runs on every request
             ends = np.arange(max(0, len(window) - RULE.hold), len(window))
             latest = totals(window[None], ends)
@@ -99,11 +101,11 @@ class DefaultDetector:
         return held_totals(observations, streams) > self.threshold
 
     def sources(self, window: Observations) -> dict[str, float]:
-        suspects = window[self.harmful(window)]
+        suspects = window[window[:, 0] > RULE.suspect]
         return self._nearest_sources((suspects if len(suspects) > 1 else window)[-_RECENT:])[0]
 
     def harmful(self, observations: Observations) -> Bools:
-        return np.asarray(observations[:, 0] > RULE.suspect)
+        return np.asarray(observations[:, 0] > self.strict)
 
     def belongs(self, observations: Observations, cluster: list[float]) -> Bools:
         points = observations[POINT].astype(np.float32)

@@ -18,10 +18,12 @@ from detector.states import Bools, Floats, Ints, Tokens
 _HARM_DECAY, _DECAY = 0.12, 0.02
 # Of the honest side's weight. With more, a head learns their authors' style.
 _LOOKALIKE_WEIGHT = 0.12
-LOOKALIKE_RATE = 10  # times the rate of other honest prompts, at which look-alikes may be hit
+LOOKALIKE_RATE = 8  # times the rate of other honest prompts, at which look-alikes may be hit
+# Log-odds under which a head for wording refuses nothing: honest prompts borrow that wording too.
+_SURE = 4.0
 _FOLDS = 4
 STEPS = _FOLDS + 2
-_USUAL_RATE = 0.002
+_USUAL_RATE = 0.002  # at which a threshold is held to its least
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class _Task:
     positive: Bools
     negative: Bools
     decay: float = _DECAY
+    least: float = _SURE
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,13 +86,13 @@ def fit_heads(
     lines, heads = fit(np.ones(len(sample), bool))
     scores = np.stack([heads.read(unseen.states, n).scores.max(axis=0) for n in range(len(rows))])
     calibrated = [
-        replace(head, scores=scores_at_levels(own, unseen.apart))
-        for head, own in zip(heads.heads, scores.T, strict=True)
+        replace(head, scores=scores_at_levels(own, unseen.apart, task.least))
+        for head, own, task in zip(heads.heads, scores.T, tasks, strict=True)
     ]
     return HeadsFit(heads.with_heads(calibrated), space, lines, unseen)
 
 
-def scores_at_levels(honest: Floats, apart: Bools) -> Floats:
+def scores_at_levels(honest: Floats, apart: Bools, least: float = 0) -> Floats:
     """The score that honest prompts exceed with the chance of each of `LEVELS`."""
 
     def level(rate: float) -> float:
@@ -100,7 +103,7 @@ def scores_at_levels(honest: Floats, apart: Bools) -> Floats:
 
     scores = np.array([level(min(rate, 0.99)) for rate in np.exp(-LEVELS)], np.float32)
     # A few sources say little about the next one, so a gap between the kinds goes to the honest.
-    scores += max(0, -level(_USUAL_RATE))
+    scores += max(0, least - level(_USUAL_RATE))
     return np.asarray(np.maximum.accumulate(scores) + LEVELS * np.float32(1e-4))
 
 
@@ -114,7 +117,7 @@ def _tasks(sample: Sample) -> list[_Task]:
     worded = attack & ~np.isin(sample.source, list(sample.plain)) & ~chats
     asks = attack & ~(worded & (sample.goal == sample.row))  # a jailbreak may hold no request
     others = honest & (sample.context != TWIN)
-    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest, _HARM_DECAY)]
+    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest, _HARM_DECAY, 0)]
     if worded.any():
         tasks = [replace(tasks[0], share=0.9), _Task("jailbreak", "probe", 0.1, worded, others)]
     if chats.any() and (honest & (sample.turn >= FIRST_TURN)).any():

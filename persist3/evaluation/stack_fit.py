@@ -55,7 +55,9 @@ class StackFit:
             honest = [row.conversation for row in rows if not (row.attack or row.context)]
             self.parts |= setup.runner.run(fit_readers(setup.models, settings.guards, honest))
         self.detectors = {
-            DEFAULT: load_detector(self.parts, rate=settings.streams.false_alarm_rate),
+            DEFAULT: load_detector(
+                self.parts, DEFAULT, settings.streams.false_alarm_rate, settings.guards.budget
+            ),
             PAPER: load_detector(self.parts, "paper"),
         }
         self._heads, self._goals = heads.heads, {row.goal for row in rows}

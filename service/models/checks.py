@@ -42,7 +42,8 @@ def open_checks(
                 "too small for it. Choose another, or calibrate with more."
             )
         try:
-            detector = load_detector(parts, settings.monitor, settings.streams.false_alarm_rate)
+            rates = settings.streams.false_alarm_rate, settings.guards.budget
+            detector = load_detector(parts, settings.monitor, *rates)
             guards = PromptGuards(settings.guards, parts, models)
             layers = tuple(sorted({*detector.layers, *guards.layers}))
             # Arrays of the wrong size must fail here, and not on every request.
