@@ -85,7 +85,8 @@ def test_the_shipped_bundle_chats(tmp_path):
 
 
 def test_the_embedded_model_reads_for_another_server(tmp_path, standin_bundle):
-    with Upstream() as server, Proxy(tmp_path, standin_bundle, server, config=BLOCKING) as proxy:
+    config = '[streams]\npersonal_action = "block"\n'
+    with Upstream() as server, Proxy(tmp_path, standin_bundle, server, config=config) as proxy:
         client = proxy.openai()
         assert ask(client, HONEST[0], top_p=0.5).choices[0].message.content == REPLY
         assert b'"top_p":0.5' in server.seen[-1].raw
