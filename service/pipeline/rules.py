@@ -39,11 +39,11 @@ class Refusal(NamedTuple):
         return [cls(int.from_bytes(own[:8]), int.from_bytes(own[8:])) for own in each]
 
 
-def wording_of(text: str, secret: bytes = b"") -> int:
-    """A bit for each short run of the text, chosen by a keyed hash, so that no text is stored."""
+def wording_of(text: str) -> int:
+    """A bit for each short run of the text, chosen by a hash, so that no text is stored."""
     data, bits = text.encode(), 0
     for start in range(max(len(data) - _RUN_BYTES, 0) + 1):
-        run = hashlib.blake2b(data[start : start + _RUN_BYTES], key=secret, digest_size=2)
+        run = hashlib.blake2b(data[start : start + _RUN_BYTES], digest_size=2)
         bits |= 1 << int.from_bytes(run.digest()) % (8 * _WORDING_BYTES)
     return bits
 

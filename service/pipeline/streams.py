@@ -70,9 +70,9 @@ class StreamTracker:
             await self._store.close_conversation(stream, epoch, mark)
         if stretch := next((verdict.stretch for verdict in blocked if verdict.stretch), None):
             # A template or a history comes with every request, and is one offence however often.
-            quote, identity = conversation.quote(stretch), self._identity
-            wording = rules.wording_of(quote, identity.secret)
-            await self.count_refusal(case, prompt, identity.mark(quote), wording=wording)
+            quote = conversation.quote(stretch)
+            wording = rules.wording_of(quote)
+            await self.count_refusal(case, prompt, self._identity.mark(quote), wording=wording)
         elif blocked:
             # A refused turn stays in the chat's history, so going on with it is no new offence.
             await self.count_refusal(case, prompt, mark, previous)
