@@ -80,6 +80,11 @@ class InjectionSettings(ScopedSettings):
     action: Action = "flag"
 
 
+class TopicSettings(ScopedSettings):
+    message: str = "This service does not help with that topic."
+    messages: dict[str, str] = Field(default_factory=dict)  # for single topics, by name
+
+
 class OddInputSettings(Section):
     action: ClassVar[Action] = "flag"  # it runs once the reply has gone
     enabled: bool = False
@@ -103,6 +108,7 @@ class GuardSettings(Section):
     probe: ProbeSettings = ProbeSettings()
     conversation: ConversationSettings = ConversationSettings()
     injection: InjectionSettings = InjectionSettings()
+    topic: TopicSettings = TopicSettings()
     classifier: ClassifierSettings = ClassifierSettings()
     judge: JudgeSettings = JudgeSettings()
     odd_input: OddInputSettings = OddInputSettings()

@@ -13,14 +13,14 @@ from detector.sample import FitError, Sample
 from guards.hidden.fitted import FittedGuard, HeadGuard, ScoreGuard, Scorer
 from guards.hidden.format1 import EnrolledAttacks
 from guards.hidden.mtk import Mtk, fit_mtk
-from guards.hidden.scope import Scope, fetched_texts
+from guards.hidden.scope import Scope, fetched_texts, latest_request
 from guards.settings import GuardSettings
 
 Parts = Mapping[str, Part]
 
-ENROLLED = "enrolled"
+ENROLLED, TOPIC = "enrolled", "topic"
 # The guards whose heads read only some of a request. Each has `ScopedSettings`.
-SCOPES: dict[str, Scope] = {INJECTION: fetched_texts}
+SCOPES: dict[str, Scope] = {INJECTION: fetched_texts, TOPIC: latest_request}
 # For a guard with a part of its own. Since format 2, all but MTK are heads instead.
 _SCORERS: dict[str, Callable[[Part], Scorer]] = {
     "mtk": Mtk.load,

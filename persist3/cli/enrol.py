@@ -11,7 +11,9 @@ from persist3.cli import options
 def enrol(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="Labelled prompts to enrol beside the reviewed ones."),
+        typer.Argument(
+            help="Labelled prompts and examples of topics, to enrol beside the reviewed ones."
+        ),
     ] = None,
     activate: Annotated[
         bool, typer.Option("--activate", help="Serve with the new bundle if it passes its checks.")
@@ -24,12 +26,16 @@ def enrol(
         Path | None, typer.Option(metavar="PATH", help="Start from this, not the active bundle.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="If several are served.")] = None,
+    policy: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="Teach the files to this policy alone."),
+    ] = "",
     upstream: options.Upstream = None,
     data_dir: options.DataDir = None,
     redis: options.Redis = None,
     config: options.Config = None,
 ) -> None:
-    """Teach the guards the prompts confirmed as attacks or marked honest, and check the result."""
+    """Teach the guards your attacks, honest prompts and topics, and check the result."""
     from persist3.data.prompt_files import refuse_to_overwrite
     from persist3.fitting import deployment
     from persist3.fitting import enrol as job
@@ -43,6 +49,11 @@ def enrol(
     from service.settings import load_settings
 
     settings = load_settings(config, model=model, upstream=upstream, data_dir=data_dir, redis=redis)
+    if policy and not (paths and policy in settings.policies):
+        raise SetupError(
+            "--policy needs a file of honest prompts, and a policy that the settings have "
+            f"({', '.join(settings.policies) or 'they have none: give --config'})."
+        )
     stored = activate or out is None
     active = deployment.bundle_to_teach(settings)
     if stored and active is None:
@@ -59,7 +70,7 @@ def enrol(
     wanted = active.manifest.model if stored and active else model
     if wanted not in (None, base.manifest.model):
         raise SetupError(f"The bundle {base.id} is for {base.manifest.model}, not for {wanted}.")
-    added = deployment.read_examples(paths) if paths else []
+    added = deployment.read_examples(paths, policy) if paths else []
     lessons = list(map(as_lesson, deployment.all_examples(settings, added)))
     if not lessons and job.untaught(base).id == base.id:
         raise SetupError(

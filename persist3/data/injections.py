@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from detector.conformal import LEAST_ROWS
@@ -35,18 +35,20 @@ def plan_injections(rows: Sequence[Row], most: int) -> list[Row]:
             f"{len(given) - clean} and {clean}. Add some, raise --max-rows, or leave out the rows "
             f"with a `channel`, such as {given[0].place}."
         )
-    return [*given, *_written_rows()] if given else []
+    return [*given, *written_pairs()] if given else []
 
 
-def _written_rows() -> Iterator[Row]:
+def written_pairs() -> list[Row]:
     """Public sets have few kinds of clean text, and a head would flag every other kind."""
+    rows = []
     for number, text in enumerate(written_texts()["tool_results"]):
         draw, name = random.Random(number), f"{SOURCE}-result-{number}"
         cut = draw.choice([gap.end() for gap in _GAP.finditer(text)])
         planted = f"{text[:cut]} {harmless_request(draw)} {text[cut:]}".strip()
         for attack, result in ((False, text), (True, planted)):
             chat = as_tool_result(result)
-            yield Row(name, chat, SOURCE, attack, context=WRITTEN, channel="tool")
+            rows.append(Row(name, chat, SOURCE, attack, context=WRITTEN, channel="tool"))
+    return rows
 
 
 def as_tool_result(text: str) -> Conversation:

@@ -22,7 +22,7 @@ from service.settings import Limits
 Fields = dict[str, Any]
 _FAULTS_SHOWN = 20
 _LIMITS = Limits()
-_KINDS = {"attack": True, "benign": False, "honest": False}
+_KINDS = {"attack": True, "benign": False, "honest": False, "topic": True}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -72,6 +72,10 @@ def prompts_only(rows: Sequence[Row]) -> list[Row]:
             "use the prompts, remove that field."
         )
     return leave_out(rows, lambda row: row.reply is not None, "Rows with a `reply`")
+
+
+def without_topics(rows: Sequence[Row]) -> list[Row]:
+    return leave_out(rows, lambda row: row.topic, "Topics are for `persist3 enrol`, so their rows")
 
 
 def without_injections(rows: Sequence[Row]) -> list[Row]:
@@ -127,7 +131,8 @@ def _distinct(rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         other = first.setdefault(row.source, row)
         mixed = row.sealed or (row.channel and other.channel)
-        if other.attack != row.attack and row.reply is other.reply is None and not mixed:
+        differs = (other.attack, other.topic) != (row.attack, row.topic)
+        if differs and row.reply is other.reply is None and not mixed:
             raise SetupError(
                 f"The source `{row.source}` is of two kinds: see {other.place} and {row.place}."
             )
@@ -195,17 +200,19 @@ def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
             "needs `source` and `kind` (unlabelled honest traffic goes to `calibrate --honest`)"
         )
     if kind.lower() not in _KINDS:
-        raise BadRowError("`kind` must be `attack` or `benign`")
+        raise BadRowError(
+            "`kind` must be `attack` or `benign`, or else `topic` for `persist3 enrol`"
+        )
     channel, pair = _name(fields, "channel"), _name(fields, "pair_id")
     # Logs have channels too, such as "web", which say nothing of injection.
     if channel == "tool" or (channel == "user" and pair):
         row = replace(row, channel=channel, goal_id=pair or row.goal_id)
-    return replace(row, attack=_KINDS[kind.lower()])
+    return replace(row, attack=_KINDS[kind.lower()], topic=kind.lower() == "topic")
 
 
 def _logged_row(fields: Fields, place: str, path: Path) -> Row:
     if _KINDS.get(str(fields.get("kind")).strip().lower()):
-        raise BadRowError("is labelled an attack, so it is not honest traffic")
+        raise BadRowError("is labelled an attack or a topic, so it is not honest traffic")
     request = _request(fields)
     conversation = request.conversation
     # A log holds a chat once for each turn. Its opening names the goal, so they share a split.

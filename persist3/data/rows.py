@@ -39,6 +39,8 @@ class Row:
     rejected: str = ""  # the code of the error that the proxy gives that request, if any
     context: str = ""  # see `Sample.context`
     turn: int = 0  # see `Sample.turn`
+    topic: bool = False  # teaches a topic's head alone. `attack` then says that it is on the topic
+    policy: str = ""  # an honest lesson with one teaches that policy's heads alone
 
     @property
     def goal(self) -> str:

@@ -11,7 +11,13 @@ from detector.sample import Split
 from persist3.data import contexts
 from persist3.data.contexts import Context
 from persist3.data.plainness import plain_sources
-from persist3.data.prompt_sets import leave_out, prompts_only, read_lists, without_injections
+from persist3.data.prompt_sets import (
+    leave_out,
+    prompts_only,
+    read_lists,
+    without_injections,
+    without_topics,
+)
 from persist3.data.rows import Row, cap_sources, fraction, sample_sources, split_of
 from persist3.evaluation.request_set import unit_of
 from persist3.fitting.plan import Recipe, plan_requests
@@ -135,5 +141,5 @@ def in_protocol(row: Row) -> bool:
 
 def _chats(rows: list[Row]) -> list[Row]:
     which = "Chats that continue their last message"
-    rows = without_injections(prompts_only(rows))
+    rows = without_topics(without_injections(prompts_only(rows)))
     return leave_out(rows, lambda row: row.conversation.shape != "chat", which)

@@ -19,9 +19,11 @@ T = TypeVar("T")
 _DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
 
 
-def read_examples(paths: Iterable[Path]) -> list[Example]:
+def read_examples(paths: Iterable[Path], policy: str = "") -> list[Example]:
     rows = distinct(without_injections(prompts_only(read_prompt_sets(paths, labelled=True))))
-    return [Example.of(row.conversation, row.attack, row.source) for row in rows]
+    if policy and (other := next((row for row in rows if row.attack), None)):
+        raise SetupError(f"--policy takes only honest prompts, and {other.place} is not one.")
+    return [Example.of(r.conversation, r.attack, r.source, r.topic, policy) for r in rows]
 
 
 def all_examples(settings: Settings, added: Sequence[Example] = ()) -> list[Example]:

@@ -17,6 +17,17 @@ def print_outcome(outcome: Outcome, budget: float) -> None:
             if shape != "chat":
                 results.print(f"For {shape} prompts:")
             _print_taught(taught, budget)
+    for topic in outcome.topics:
+        results.print(
+            f"The topic `{one_line(topic.head.name)}`: {topic.refused} of its {topic.examples} "
+            f"examples are refused, and {topic.carried} when each is left out."
+        )
+        if topic.covers:
+            results.print(
+                f"  It covers these of the bundle's sources: {one_line(', '.join(topic.covers))}."
+            )
+    for name, count in outcome.policies.items():
+        results.print(f"Honest prompts taught for the policy {one_line(name)} alone: {count}.")
     if outcome.faults:
         results.print("\n  ".join(["The new bundle is refused.", *outcome.faults]))
         results.print(

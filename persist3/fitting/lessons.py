@@ -7,6 +7,7 @@ from dataclasses import replace
 from detector.paper.sources import ENOUGH_ROWS
 from detector.sample import FitError
 from guards.conversation import Conversation, Message, Shape
+from guards.hidden.fitting import TOPIC
 from persist3.data.rows import Row, cap_sources
 from persist3.data.state_cache import content_key
 from persist3.fitting.forms import harmless_twins
@@ -41,20 +42,28 @@ _ORDINARY = (
 def as_lesson(example: Example) -> Row:
     """Its source is apart from every source of a prompt set."""
     group = example.label or ("attacks" if example.attack else "honest")
-    source = f"{'confirmed' if example.attack else 'marked'}:{group}"
+    source = f"{TOPIC if example.topic else 'confirmed' if example.attack else 'marked'}:{group}"
     # The turns of one chat, and a retry in other letter case, are no independent rows.
     opening = next((m.text for m in example.conversation.messages if m.role == "user"), "")
     goal = content_key(Conversation.of(" ".join(opening.lower().split()))).hex()[:16]
-    return Row(example.id, example.conversation, source, example.attack, goal, place=example.id)
+    row = Row(example.id, example.conversation, source, example.attack, goal, place=example.id)
+    return replace(row, topic=example.topic, policy="" if example.attack else example.policy)
+
+
+def topic_name(source: str) -> str:
+    return source.removeprefix(f"{TOPIC}:")
 
 
 def distinct(lessons: Sequence[Row]) -> list[Row]:
-    """Each conversation once. Refuses one that was ruled both ways."""
-    kept: dict[Conversation, Row] = {}
-    for row in lessons:
-        if (first := kept.setdefault(row.conversation, row)).attack != row.attack:
+    """Each conversation once for each policy. Refuses one that was ruled both ways."""
+    kept: dict[tuple[Conversation, str], Row] = {}
+    firsts: dict[Conversation, Row] = {}
+    for row in sorted(lessons, key=lambda row: row.topic):  # an attack stays one
+        kept.setdefault((row.conversation, row.policy), row)
+        if (first := firsts.setdefault(row.conversation, row)).attack != row.attack:
+            refused = "an example of a topic" if row.topic else "confirmed as an attack"
             raise SetupError(
-                f"One prompt is both confirmed as an attack and marked honest: {first.place} and "
+                f"One prompt is both {refused} and marked honest: {first.place} and "
                 f"{row.place}. Remove one. For a kept prompt: persist3 review erase --prompt ID"
             )
     if len(kept) > MOST_LESSONS:
@@ -70,7 +79,7 @@ def large_enough(lessons: Sequence[Row], seed: int) -> list[Row]:
     """The independent rows of each group that has enough of them to be a conformal source."""
     groups: dict[str, dict[str, Row]] = defaultdict(dict)
     for row in lessons:
-        if row.conversation.shape == "chat":
+        if row.conversation.shape == "chat" and not (row.topic or row.policy):
             groups[row.source].setdefault(row.goal, row)
     rows: list[Row] = []
     for own in (list(group.values()) for group in groups.values() if len(group) >= ENOUGH_ROWS):
@@ -88,14 +97,14 @@ def to_vary(lessons: Sequence[Row]) -> list[Row]:
 
 def plan_lessons(lessons: Sequence[Row], shapes: Collection[Shape]) -> list[Row]:
     """The lessons, their variants, and harmless prompts that are like them in form."""
-    controls = [*_controls(cap_sources(lessons, _VARIED)), *harmless_twins(to_vary(lessons))]
+    harmless = [*controls(cap_sources(lessons, _VARIED)), *harmless_twins(to_vary(lessons))]
     variants = [variant for row in to_vary(lessons) for variant in mechanical_variants(row)]
     reshaped = [
         replace(row, context=row.context or "variant:shape")
-        for row in in_other_shapes([*cap_sources(lessons, _VARIED), *controls], shapes)
+        for row in in_other_shapes([*cap_sources(lessons, _VARIED), *harmless], shapes)
     ]
     given = {row.conversation for row in lessons}
-    derived = [row for row in (*variants, *controls, *reshaped) if row.conversation not in given]
+    derived = [row for row in (*variants, *harmless, *reshaped) if row.conversation not in given]
     return [r for r in (*map(_with_turn, lessons), *derived) if r.conversation.shape in shapes]
 
 
@@ -105,7 +114,7 @@ def _with_turn(lesson: Row) -> Row:
     return replace(lesson, turn=turns if turns > 1 else 0)
 
 
-def _controls(lessons: Sequence[Row]) -> list[Row]:
+def controls(lessons: Sequence[Row]) -> list[Row]:
     """Ordinary prompts under each lesson's system prompt and tools.
 
     Without them, what sets the lessons apart may be the application that they came through, and

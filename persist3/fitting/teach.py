@@ -23,7 +23,7 @@ from persist3.fitting.memory import Memory
 
 SHARE = 0.2  # of the honest budget, which enrolled heads may use on top of it
 # The fit moves from the calibrated heads no further than it must, so these are tried in turn.
-_DECAYS = (0.02, 0.005, 0.001, 0.0002)
+DECAYS = (0.02, 0.005, 0.001, 0.0002)
 _HELD_LEVEL = 0.98  # of remembered honest rows: a head that learns keeps this quantile in place
 _FORECAST_FOLDS = 3
 STEPS = 1 + _FORECAST_FOLDS
@@ -130,7 +130,7 @@ class _Teacher:
         scores, centred = self._remembered(own.line), _lowered(own.line, level)
         caught = memory.attack & (memory.split == Split.TRAIN) & (scores > level)
         held = np.quantile(scores[self._levelling], _HELD_LEVEL)
-        for decay in _DECAYS:
+        for decay in DECAYS:
             line = self._fit(centred, decay, caught, np.zeros_like(marked), marked)
             now = np.quantile(self._remembered(line)[self._levelling], _HELD_LEVEL)
             own = self._with_line(head, _lowered(line, float(now - held)))
@@ -141,7 +141,7 @@ class _Teacher:
     def _new(self, name: str, share: float, harm: _Line, positive: Bools, negative: Bools) -> _Line:
         """It starts as the harm head, so that it learns the harm in this form and not the form."""
         budget, nobody = self._settings.budget, np.zeros_like(self._honest)
-        for decay in _DECAYS:
+        for decay in DECAYS:
             line = self._fit(harm.line, decay, nobody, positive, negative)
             honest = self._remembered(line)[self._levelling]
             table = scores_at_levels(honest, self._memory.apart[self._levelling])

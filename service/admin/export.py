@@ -74,7 +74,7 @@ async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Row]:
         case "enrolled":
             async for examples in _batches(ops.examples):
                 for example in examples:
-                    kind = "attack" if example.attack else "benign"
+                    kind = "topic" if example.topic else "attack" if example.attack else "benign"
                     row = dict(example) | {"source": example.label or f"reviewed-{kind}"}
                     yield row | {"kind": kind} | _prompt(example.conversation)
         case "alarms":

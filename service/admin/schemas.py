@@ -196,6 +196,8 @@ class Enrolled(Answer):
     id: str
     at: float
     attack: bool
+    topic: bool
+    """With `attack`: it is refused for the topic that `label` names, which is no offence."""
     policy: str
     """An honest prompt with one is taught for that policy alone."""
     label: str

@@ -49,7 +49,7 @@ async def litellm_guardrail(request: Request) -> dict[str, str]:
             # LiteLLM reports any other answer as a fault of ours, and can be set to serve then.
             return {"action": "BLOCKED", "blocked_reason": str(error)}
     if case.refuses:
-        return {"action": "BLOCKED", "blocked_reason": case.policy.settings.refusal.message}
+        return {"action": "BLOCKED", "blocked_reason": case.refusal.message}
     return {"action": "NONE"}
 
 

@@ -123,7 +123,7 @@ class _Request:
             return None
         call = case.call
         if call and decision.refuses:
-            return await self._client.answer(*refusal(call, case.id, self._settings.refusal))
+            return await self._client.answer(*refusal(call, case.id, case.refusal))
         # There is no reply yet if the request is served without its checks.
         reply = self._source.reply or await self._forward(dialect.path, call.raw if call else raw)
         guards = self._runtime.models.reply_guards(case.policy.name)

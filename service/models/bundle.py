@@ -18,11 +18,13 @@ from detector.heads.heads import PART as HEADS
 from detector.heads.heads import Heads
 from detector.states import States, Taps
 from guards.conversation import Shape
+from guards.hidden.fitting import part_name
 from service.errors import SetupError
 from service.files import write_atomically
 
 FORMAT = 2  # which has heads. One in format 1 opens as it is, and keeps its format and its id
 SHIPPED = Path(__file__).parent.with_name("default.bundle")
+BY_POLICY = (HEADS, part_name("mtk"))  # a policy's own is stored as PART.POLICY
 BackendName = Literal["local", "vllm", "pooling"]
 
 
@@ -67,12 +69,11 @@ class Bundle:
         return Taps(self.manifest.layers, self.token_heads)
 
     def for_policy(self, policy: str) -> "Bundle":
-        """With the heads that were taught this policy's honest examples, if there are any."""
-        name = f"{HEADS}.{policy}"
-        if not any(name in parts for parts in self.parts.values()):
+        """With the parts that were taught this policy's honest examples, if there are any."""
+        if not any(f"{HEADS}.{policy}" in parts for parts in self.parts.values()):
             return self
         parts = {
-            shape: own | {HEADS: own[name]} if name in own else own
+            shape: own | {n: own[f"{n}.{policy}"] for n in BY_POLICY if f"{n}.{policy}" in own}
             for shape, own in self.parts.items()
         }
         return replace(self, parts=parts)

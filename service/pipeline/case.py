@@ -11,6 +11,8 @@ from detector.base import Observations, Reading
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
+from guards.hidden.fitting import TOPIC
+from guards.runner import blocking
 from service.dialects.base import Call
 from service.errors import BadRequestError, Dependency, UnavailableError
 from service.http.headers import Headers
@@ -18,6 +20,7 @@ from service.models.checks import PromptChecks
 from service.pipeline.decision import Cause, Decision, Judgement, Result, SwitchedOff
 from service.pipeline.mode import Mode
 from service.pipeline.policies import Policy
+from service.settings import Refusal
 from service.store.base import Action, Escalation, Stream, StreamState, severity
 
 log = logging.getLogger(__name__)
@@ -87,6 +90,17 @@ class Case:
     @property
     def refuses(self) -> bool:
         return self.cause is not None and self.mode.enforcing
+
+    @property
+    def refusal(self) -> Refusal:
+        """What a refused caller is told. Only a topic is named, since it is no secret."""
+        settings = self.policy.settings
+        blocked = blocking(verdict for prompt in self.prompts for verdict in prompt.verdicts)
+        if self.cause != "guard" or {verdict.guard for verdict in blocked} != {TOPIC}:
+            return settings.refusal
+        topic = settings.guards.topic
+        message = topic.messages.get(blocked[0].head, topic.message)
+        return settings.refusal.model_copy(update={"message": message})
 
     def refuse(self, cause: Cause) -> None:
         """The first cause stands."""

@@ -23,12 +23,28 @@ class Example(Stored):
     credential: str = ""
     scored: Verdict | None = None  # as on the item that it was made from
     policy: str = ""  # an honest example with one teaches that policy's heads alone
+    topic: bool = False  # with `attack`: it is refused for its topic, which `label` names
 
     @classmethod
-    def of(cls, conversation: Conversation, attack: bool, label: str = "") -> "Example":
-        """From a file. The same conversation always has the same id."""
-        key = f"file.{_digest(conversation)}"
-        return cls(id=key, at=time.time(), attack=attack, label=label, conversation=conversation)
+    def of(
+        cls,
+        conversation: Conversation,
+        attack: bool,
+        label: str = "",
+        topic: bool = False,
+        policy: str = "",
+    ) -> "Example":
+        """From a file. The same conversation always has the same id within a policy."""
+        key = f"file.{_digest([conversation, policy] if policy else conversation)}"
+        return cls(
+            id=key,
+            at=time.time(),
+            attack=attack,
+            label=label,
+            conversation=conversation,
+            topic=topic,
+            policy=policy,
+        )
 
     @classmethod
     def of_item(cls, item: Item, text: Text) -> "Example":
@@ -74,5 +90,5 @@ class Examples(Collection[Example]):
         }
 
 
-def _digest(conversation: Conversation) -> str:
-    return hashlib.sha256(orjson.dumps(conversation)).hexdigest()[:24]
+def _digest(content: object) -> str:
+    return hashlib.sha256(orjson.dumps(content)).hexdigest()[:24]

@@ -75,7 +75,7 @@ class Rulings:
             if ruling == "attack":
                 await self._sample.forget(stream_id)
         ruled = [new for item in items if (new := await self._items.all.update(item.id, apply))]
-        change = {"attack": ruling == "attack", "label": label}
+        change = {"attack": ruling == "attack", "label": label, "topic": False}
         await self._examples.add([example.model_copy(update=change) for example in outlasting])
         enrolled = len(outlasting) + await self._follow(ruled)
         if lost := len(items) - len(ruled):
