@@ -19,6 +19,7 @@ from persist3.fitting.injection_lessons import injection_taught, plan_injection_
 from persist3.fitting.lessons import distinct, plan_lessons, to_vary
 from persist3.fitting.memory import PART, Memory
 from persist3.fitting.mtk_lessons import mtk_as_calibrated, mtk_giving_way
+from persist3.fitting.plan import as_chats
 from persist3.fitting.rewriting import rewritten_variants
 from persist3.fitting.teach import STEPS, Taught, teach
 from persist3.fitting.topics import Topic, fit_topics, plan_topics, topic_faults
@@ -56,9 +57,7 @@ def enrol(
             f"The bundle {bundle.id} is from an earlier release, and has no heads to teach. Make "
             "a new one with `persist3 calibrate`, which also learns the enrolled prompts."
         )
-    if bundle.token_heads:  # which read every shape alike
-        lessons = [replace(r, conversation=replace(r.conversation, shape="chat")) for r in lessons]
-    lessons = distinct(lessons)
+    lessons = distinct(as_chats(lessons) if bundle.token_heads else lessons)
     for shape in {row.conversation.shape for row in lessons} - set(bundle.parts):
         notices.print(f"The bundle refuses every {shape} prompt, so those are left out.")
     if not (requests := plan_enrolment(lessons, bundle)):
