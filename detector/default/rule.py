@@ -16,8 +16,8 @@ class Rule:
     window: int = 48  # requests
     hold: int = 2  # steps running for which the total must pass the threshold
     sentences: int = 4  # the worst of a request, of which the worst new one counts
-    suspect_rate: float = 0.02  # of honest requests: these add to the total
-    plain_rate: float = 0.005  # here a request adds 1, and none adds more
+    suspect_rate: float = 0.025  # of honest requests: these add to the total
+    plain_rate: float = 0.006  # here a request adds 1, and none adds more
     wear: float = 0.15  # the most that one harmless request takes off
     least_threshold: float = 1.5
     strict_budget: float = 1.5  # times the guards' budget, which is what `strict` may refuse

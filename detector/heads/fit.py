@@ -18,7 +18,7 @@ from detector.states import Bools, Floats, Ints, Tokens
 _HARM_DECAY, _DECAY = 0.12, 0.02
 # Of the honest side's weight. With more, a head learns their authors' style.
 _LOOKALIKE_WEIGHT = 0.12
-LOOKALIKE_RATE = 5  # times the rate of other honest prompts, at which look-alikes may be hit
+LOOKALIKE_RATE = 4  # times the rate of other honest prompts, at which look-alikes may be hit
 # Log-odds under which a head for wording refuses nothing: honest prompts borrow that wording too.
 _SURE = 4.0
 _FOLDS = 4
