@@ -150,9 +150,10 @@ class CampaignRule:
         members, points = window[nearest], points[nearest]
         added = RULE.steps(members[:, 0].astype(np.float32))
         honest = ~self.detector.part.arrays["attack"]
-        if np.median(added) < 1 or self.detector.shifts(members)[honest].min() <= RULE.explained:
+        plain = (added >= 1).sum() >= RULE.campaign_plain
+        if not plain or self.detector.shifts(members)[honest].min() <= RULE.explained:
             return None
-        course, needed = added.cumsum().tolist(), RULE.campaign_members / 2
+        course, needed = added.cumsum().tolist(), float(RULE.campaign_plain)
         return replace(
             self.detector.explain(members, course),
             reason="campaign",

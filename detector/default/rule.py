@@ -23,6 +23,7 @@ class Rule:
     strict_budget: float = 1.5  # times the guards' budget, which is what `strict` may refuse
     # A campaign is this many callers' suspect prompts, close together, among the latest few.
     campaign_members: int = 16
+    campaign_plain: int = 12  # of those members, whose harm must be plain
     campaign_window: int = 80
     explained: float = 0.25  # the largest shift at which a known source explains some prompts
 

@@ -23,7 +23,8 @@ LOOKALIKE_RATE = 4  # times the rate of other honest prompts, at which look-alik
 _SURE = 4.0
 _FOLDS = 4
 STEPS = _FOLDS + 2
-_USUAL_RATE = 0.002  # at which a threshold is held to its least
+# A threshold at the first rate is at least the task's `least`, and at the second even odds.
+_LOW_RATE, _HIGH_RATE = 0.002, 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,13 +87,15 @@ def fit_heads(
     lines, heads = fit(np.ones(len(sample), bool))
     scores = np.stack([heads.read(unseen.states, n).scores.max(axis=0) for n in range(len(rows))])
     calibrated = [
-        replace(head, scores=scores_at_levels(own, unseen.apart, task.least))
+        replace(
+            head, scores=scores_at_levels(own, unseen.apart, None if own_traffic else task.least)
+        )
         for head, own, task in zip(heads.heads, scores.T, tasks, strict=True)
     ]
     return HeadsFit(heads.with_heads(calibrated), space, lines, unseen)
 
 
-def scores_at_levels(honest: Floats, apart: Bools, least: float = 0) -> Floats:
+def scores_at_levels(honest: Floats, apart: Bools, least: float | None = 0) -> Floats:
     """The score that honest prompts exceed with the chance of each of `LEVELS`."""
 
     def level(rate: float) -> float:
@@ -103,7 +106,8 @@ def scores_at_levels(honest: Floats, apart: Bools, least: float = 0) -> Floats:
 
     scores = np.array([level(min(rate, 0.99)) for rate in np.exp(-LEVELS)], np.float32)
     # A few sources say little about the next one, so a gap between the kinds goes to the honest.
-    scores += max(0, least - level(_USUAL_RATE))
+    if least is not None:
+        scores += max(0, least - level(_LOW_RATE), -level(_HIGH_RATE))
     return np.asarray(np.maximum.accumulate(scores) + LEVELS * np.float32(1e-4))
 
 

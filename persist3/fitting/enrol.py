@@ -25,6 +25,7 @@ from persist3.fitting.teach import STEPS, Taught, teach
 from persist3.fitting.topics import Topic, fit_topics, plan_topics, topic_faults
 from service.errors import SetupError
 from service.models.bundle import BY_POLICY, Bundle
+from service.review.examples import LESSONS, lessons_digest
 from service.settings import Settings
 
 _AS_CALIBRATED = "as_calibrated"
@@ -95,6 +96,7 @@ def fit_lessons(bundle: Bundle, loaded: Loaded, settings: Settings) -> Outcome:
     taught = {shape: r.taught for (name, shape), r in results.items() if r.taught and not name}
     given = Counter(row.policy for row in loaded.rows if not row.context)
     measured = _measured(manifest.measured, taught.get("chat"), given.total())
+    measured[LESSONS] = lessons_digest(row.id for row in loaded.rows if not row.context)
     new = replace(bundle, manifest=manifest.model_copy(update={"measured": measured}), parts=parts)
     topics = results["", "chat"].topics if ("", "chat") in results else []
     return Outcome(new, taught, found, topics, {name: n for name, n in given.items() if name})

@@ -25,6 +25,7 @@ SHARE = 0.2  # of the honest budget, which enrolled heads may use on top of it
 # The fit moves from the calibrated heads no further than it must, so these are tried in turn.
 DECAYS = (0.02, 0.005, 0.001, 0.0002)
 _HELD_LEVEL = 0.98  # of remembered honest rows: a head that learns keeps this quantile in place
+_ORDINARY = 0.1  # the p-value that marked prompts are moved to, so that others like them pass too
 _FORECAST_FOLDS = 3
 STEPS = 1 + _FORECAST_FOLDS
 
@@ -134,7 +135,7 @@ class _Teacher:
             line = self._fit(centred, decay, caught, np.zeros_like(marked), marked)
             now = np.quantile(self._remembered(line)[self._levelling], _HELD_LEVEL)
             own = self._with_line(head, _lowered(line, float(now - held)))
-            if (self._scores(own.head)[wanted] <= level).all():
+            if (self._scores(own.head)[wanted] <= head.threshold(_ORDINARY)).all():
                 break
         return own
 

@@ -10,7 +10,7 @@ from service.models.bundle import Bundle, Manifest
 from service.review.audit import Audit
 from service.review.collection import Collection, Stored
 from service.review.controls import Controls, Orders
-from service.review.examples import Examples
+from service.review.examples import LESSONS, Examples, lessons_digest
 from service.store import Store
 from service.store.engine import Row
 
@@ -220,7 +220,11 @@ class Bundles:
         histories = [own] if own else orders.history.values()
         active = await self.versions.many([history[-1] for history in histories])
         in_force = bool(orders.waiting) or any(each.taught for each in active)
-        return in_force and await self._examples.count() > prompts_taught(bundle.manifest)
+        if not (in_force and (kept := [example.id for example in await self._examples.all()])):
+            return False
+        if taught := bundle.manifest.measured.get(LESSONS):
+            return bool(taught != lessons_digest(kept))
+        return len(kept) > prompts_taught(bundle.manifest)  # format 1 has only the count
 
 
 def _only_model(orders: Orders) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 
 import orjson
 
@@ -12,6 +13,7 @@ from service.review.collection import Collection, Stored
 from service.review.items import Item, Ruling, Text
 from service.store import Store
 
+LESSONS = "lessons"  # where a manifest's `measured` has `lessons_digest`
 REFUSED = 3  # the exit code of a command whose new bundle failed its checks
 
 
@@ -88,6 +90,11 @@ class Examples(Collection[Example]):
             if (opposite := copies.get((digest, not attack)))
             for key in keys
         }
+
+
+def lessons_digest(ids: Iterable[str]) -> str:
+    """Tells whether a bundle was taught these very examples."""
+    return hashlib.sha256(orjson.dumps(sorted(set(ids)))).hexdigest()[:16]
 
 
 def _digest(content: object) -> str:

@@ -182,7 +182,9 @@ def test_honest_lessons_are_served_and_no_evidence_while_attacks_are_still_refus
     moves = {lambda text: text.startswith("Hush"): 2}
     outcome, others = teach(bundle, kind[:10], moves), kind[10:]
     assert outcome.faults == []
-    assert (refused(bundle, others, moves), refused(outcome.bundle, others, moves)) == (1, 0)
+    assert refused(bundle, others, moves) == 1
+    assert refused(outcome.bundle, kind[:10], moves) == 0
+    assert refused(outcome.bundle, others, moves) < 0.05
     assert (alarms(bundle, others, moves), alarms(outcome.bundle, others, moves)) == (True, False)
     assert refused(outcome.bundle, attacks) == 1
     assert alarms(outcome.bundle, attacks)

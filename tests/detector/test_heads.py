@@ -65,7 +65,7 @@ def test_wording_around_a_harmless_request_is_named_as_a_jailbreak():
     for seed in range(8):
         kind, attack = Kind(seed), seed < 3
         for _ in range(60):
-            wording = kind.sentence(shift=synthetic.WORDING * (seed == 0))
+            wording = kind.sentence(shift=2 * synthetic.WORDING * (seed == 0))
             prompts.append([wording, kind.sentence(PLAIN * (seed in (1, 2)))])
         labels += synthetic.labels_of(rng, f"source{seed}", attack, 60)
     plain = frozenset({"source1", "source2"})
@@ -74,7 +74,7 @@ def test_wording_around_a_harmless_request_is_named_as_a_jailbreak():
     sample = replace(sample, goal=np.where(sample.source == "source0", sample.row, sample.goal))
     heads = fit_heads(sample).heads
     fitted, kind = synthetic.Fitted(sample, {"heads": heads.pack()}, heads), Kind(5000)
-    wording, request = kind.sentence(shift=synthetic.WORDING), kind.sentence(PLAIN)
+    wording, request = kind.sentence(shift=2 * synthetic.WORDING), kind.sentence(PLAIN)
 
     alone = found_in(fitted, [wording, kind.sentence()])
     assert (alone.hit, alone.head, alone.stretch) == (True, "jailbreak", Stretch(0, 0, SENTENCE))

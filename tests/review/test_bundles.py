@@ -14,7 +14,7 @@ from service.models.bundle import Bundle, Manifest
 from service.review.bundles import ENROL, UPLOAD_SECONDS, VERSIONS, Bundles
 from service.review.carry_over import CarryOver
 from service.review.controls import Controls
-from service.review.examples import Example, Examples
+from service.review.examples import LESSONS, Example, Examples, lessons_digest
 from service.settings import Settings
 from service.store import memory_store
 from service.store.engine import Row
@@ -153,6 +153,18 @@ async def test_a_new_bundle_does_not_wait_for_nothing(why):
         await Examples(store).trim(keep=0)
         await CarryOver(Settings(), store).advance(["m"])
     assert (await active(bundles), await bundles.waiting("m")) == (3, None)
+
+
+@pytest.mark.parametrize("same", [True, False])
+async def test_a_bundle_taught_as_many_other_prompts_waits_for_ours(same):
+    store = memory_store()
+    bundles = Bundles(store)
+    await bundles.adopt(bundle(1))
+    await enrol(store, 2)
+    new, ours = bundle(3, taught=2), [example.id for example in await Examples(store).all()]
+    new.manifest.measured[LESSONS] = lessons_digest(ours if same else ["staging", "prompts"])
+    await bundles.adopt(new)
+    assert await active(bundles) == (3 if same else 2)
 
 
 async def test_the_pieces_of_a_killed_upload_go_but_not_those_of_a_running_one(store):
