@@ -157,7 +157,13 @@ def fit_paper(sample: Sample, seed: int) -> dict[str, PaperDetector]:
     for name, monitor in paper_monitors(p, owner, counts).items():
         threshold = null.threshold(partial(statistic, monitor, monitor.table(p, counts)))
         detectors[name] = PaperDetector(models, monitor, threshold)
-    _require_reachable(models, detectors["paper"].threshold)
+    try:
+        _require_reachable(models, detectors["paper"].threshold)
+    except FitError:
+        smallest = int(counts.argmin())
+        if (models.attack == models.attack[smallest]).sum() == 1:
+            raise
+        return fit_paper(sample.where(sample.source != models.names[smallest]), seed)
     return detectors
 
 
