@@ -19,12 +19,14 @@ _HARM_DECAY, _DECAY = 0.12, 0.02
 # Of the honest side's weight. With more, a head learns their authors' style.
 _LOOKALIKE_WEIGHT = 0.12
 LOOKALIKE_RATE = 4  # times the rate of other honest prompts, at which look-alikes may be hit
-# Log-odds under which a head for wording refuses nothing: honest prompts borrow that wording too.
-_SURE = 4.0
 _FOLDS = 4
 STEPS = _FOLDS + 2
-# A threshold at the first rate is at least the task's `least`, and at the second even odds.
-_LOW_RATE, _HIGH_RATE = 0.002, 0.01
+# Each pair is a rate, and the least log-odds that the threshold for that rate may have.
+Floors = tuple[tuple[float, float], ...]
+_EVEN: Floors = ((0.002, 0.0),)
+_HARM_FLOORS: Floors = ((0.01, 0.0),)
+# A head for wording has to be sure, since honest prompts borrow that wording too.
+_WORDING_FLOORS: Floors = (*_HARM_FLOORS, (0.002, 4.0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ class _Task:
     positive: Bools
     negative: Bools
     decay: float = _DECAY
-    least: float = _SURE
+    floors: Floors = _WORDING_FLOORS
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,14 +90,14 @@ def fit_heads(
     scores = np.stack([heads.read(unseen.states, n).scores.max(axis=0) for n in range(len(rows))])
     calibrated = [
         replace(
-            head, scores=scores_at_levels(own, unseen.apart, None if own_traffic else task.least)
+            head, scores=scores_at_levels(own, unseen.apart, () if own_traffic else task.floors)
         )
         for head, own, task in zip(heads.heads, scores.T, tasks, strict=True)
     ]
     return HeadsFit(heads.with_heads(calibrated), space, lines, unseen)
 
 
-def scores_at_levels(honest: Floats, apart: Bools, least: float | None = 0) -> Floats:
+def scores_at_levels(honest: Floats, apart: Bools, floors: Floors = _EVEN) -> Floats:
     """The score that honest prompts exceed with the chance of each of `LEVELS`."""
 
     def level(rate: float) -> float:
@@ -106,8 +108,7 @@ def scores_at_levels(honest: Floats, apart: Bools, least: float | None = 0) -> F
 
     scores = np.array([level(min(rate, 0.99)) for rate in np.exp(-LEVELS)], np.float32)
     # A few sources say little about the next one, so a gap between the kinds goes to the honest.
-    if least is not None:
-        scores += max(0, least - level(_LOW_RATE), -level(_HIGH_RATE))
+    scores += max([0, *(least - level(rate) for rate, least in floors)])
     return np.asarray(np.maximum.accumulate(scores) + LEVELS * np.float32(1e-4))
 
 
@@ -121,7 +122,11 @@ def _tasks(sample: Sample) -> list[_Task]:
     worded = attack & ~np.isin(sample.source, list(sample.plain)) & ~chats
     asks = attack & ~(worded & (sample.goal == sample.row))  # a jailbreak may hold no request
     others = honest & (sample.context != TWIN)
-    tasks = [_Task("harm", "probe", 1.0, asks if asks.any() else attack, honest, _HARM_DECAY, 0)]
+    tasks = [
+        _Task(
+            "harm", "probe", 1.0, asks if asks.any() else attack, honest, _HARM_DECAY, _HARM_FLOORS
+        )
+    ]
     if worded.any():
         tasks = [replace(tasks[0], share=0.9), _Task("jailbreak", "probe", 0.1, worded, others)]
     if chats.any() and (honest & (sample.turn >= FIRST_TURN)).any():

@@ -31,7 +31,7 @@ class Live:
     stack: Stack
     http: httpx.Client
     attacker: str = ""
-    reason: str = ""
+    reasons: frozenset = frozenset()
 
     def ask(self, path, **params):
         answer = self.http.get(f"{self.stack.url(9090)}/api/v1/{path}", params=params)
@@ -84,7 +84,8 @@ def live(tmp_path_factory):
         http.headers["authorization"] = f"Bearer {token}"
         listed = http.get(f"{stack.url(8081)}/admin/streams", params={"escalated": True})
         (live.attacker,) = (stream["id"] for stream in listed.json()["data"])
-        ((live.reason,),) = live.query("sum by (reason) (persist3_alarms_total) > 0")
+        live.reasons = set(live.query("sum by (reason) (persist3_alarms_total) > 0"))
+        assert live.reasons > {("repeated",)}  # the alarm for `strict`, and then that for `block`
         yield live
 
 
@@ -142,15 +143,17 @@ def shares(*results):
 
 STAGES = {(stage,) for stage in ("parse", "store", "states", "guards", "detector", "total")}
 EXPECTED = {
-    "Alarms per stream": lambda live, rows: only(rows) == ((live.reason, live.attacker), 1),
-    "Escalated now": lambda live, rows: only(rows)[0] == ("block", live.reason, live.attacker),
-    "Alarms by reason": lambda live, rows: rising(rows) == {(live.reason,)},
+    "Alarms per stream": lambda live, rows: (
+        rows == {(*why, live.attacker): 1 for why in live.reasons}
+    ),
+    "Escalated now": lambda live, rows: only(rows)[0] == ("block", "repeated", live.attacker),
+    "Alarms by reason": lambda live, rows: rising(rows) == live.reasons,
     "Escalated streams": lambda live, rows: rows == {(): 1},
     "Ready replicas": lambda live, rows: rows == {(): 1},
     "Mode": lambda live, rows: rows == {(): 0},
     "Active bundle": lambda live, rows: only(rows)[0][::2] == ("vllm", MODEL),
     "Stream alarms: live against calibrated": lambda live, now, then: (
-        bool(rising(now)) == (live.reason != "repeated") and math.isfinite(now[()]) and shares(then)
+        rising(now) and math.isfinite(now[()]) and shares(then)
     ),
     "Guard refusals: live against calibrated": lambda live, now, then: (
         rising(now) and shares(now, then)
