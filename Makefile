@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: run demo test coverage test-vllm lint bench install
+.PHONY: run demo test test-vllm lint bench install
 
 run: .venv/.installed
 	$(BIN)/persist3 serve $(ARGS)
@@ -12,13 +12,7 @@ demo: .venv/.installed
 	$(BIN)/persist3 demo
 
 test: .venv/.developing
-	$(BIN)/pytest $(ARGS)
-
-coverage: .venv/.developing
-	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest $(ARGS)
-	$(BIN)/coverage combine --quiet
-	$(BIN)/coverage report
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-vllm: .venv/.developing
 	@test -n "$$PERSIST3_TEST_VLLM" || { echo "Set PERSIST3_TEST_VLLM: see docs/vllm.md."; exit 2; }

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -18,6 +18,8 @@ from service.errors import SetupError
 
 # Their takers may not have bound them yet, so the system can offer them again.
 _handed_out: deque[int] = deque(maxlen=500)
+# For the same reason, processes that take ports side by side must each keep to their own.
+PORTS: Container[int] = range(2**16)
 
 
 def free_port() -> int:
@@ -25,7 +27,7 @@ def free_port() -> int:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port: int = probe.getsockname()[1]
-        if port not in _handed_out:
+        if port in PORTS and port not in _handed_out:
             _handed_out.append(port)
             return port
 

@@ -15,6 +15,16 @@ settings.load_profile("seeded")
 pytest_plugins = ["tests.support.redis"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_ports(worker_id):
+    """Each test process takes every other run of 64 ports, or every third, and so on."""
+    from persist3 import launch
+
+    count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    own = int(worker_id.removeprefix("gw")) if count > 1 else 0
+    launch.PORTS = {port for port in range(2**16) if port // 64 % count == own}
+
+
 @pytest.fixture(scope="session")
 def invented_bundle(tmp_path_factory):
     from tests.support.invented import make_bundle

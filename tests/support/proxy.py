@@ -1,6 +1,5 @@
 """The real proxy as a child process, with what tests ask of it."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import aiohttp
 import anthropic
+import coverage
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -46,8 +46,8 @@ class Proxy(RunningProxy):
         )
 
     def traced(self):
-        """Count it in `make coverage`. That slows its start, so it is for shared proxies."""
-        if os.environ.get("COVERAGE_RUN"):
+        """Count it in the coverage. That slows its start, so it is for shared proxies."""
+        if coverage.Coverage.current():
             self.command[1:1] = "-m", "coverage", "run"
         return self
 
