@@ -8,7 +8,6 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
@@ -180,12 +179,22 @@ def _extend(
     output: Output,
 ) -> _Prefix:
     """With the tokens of this chunk alone."""
-    context: Any = np.concatenate([prefix.context, output.memory], axis=-2)
-    if context.shape[-2] > FIRST_TOKENS + LATEST_TOKENS:
-        kept = context[..., :FIRST_TOKENS, :], context[..., -LATEST_TOKENS:, :]
-        context = np.concatenate(kept, axis=-2)
+    context = _shortened(prefix.context, output.memory)
     own = output.states[len(chunk.before) :, [layers.index(layer) for layer in values.layers]]
     tokens = Tokens(
         values(own), np.full(len(own), chunk.text, np.int32), encoded.ends, encoded.marks
     )
     return _Prefix(context, States.from_floats(layers, output.states[-1:]).bits[:], (tokens,))
+
+
+def _shortened(old: Memory, new: Memory) -> Memory:
+    """The first and the latest tokens of the two together, in one copy: they are megabytes."""
+    count = old.shape[-2]
+    resume = max(FIRST_TOKENS, count + new.shape[-2] - LATEST_TOKENS)
+    parts = (
+        old[..., :FIRST_TOKENS, :],
+        new[..., : max(FIRST_TOKENS - count, 0), :],
+        old[..., resume:, :],
+        new[..., max(resume - count, 0) :, :],
+    )
+    return np.concatenate(parts, axis=-2)
