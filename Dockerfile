@@ -1,6 +1,6 @@
 # The proxy, with the embedded model's runtime. `--build-arg EXTRAS=local` adds a CPU build of torch
 # for text guards, and `otel` adds spans.
-ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
+ARG PYTHON_IMAGE=python:3.14.8-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
 ARG EXTRAS=""

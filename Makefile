@@ -30,7 +30,7 @@ bench: .venv/.developing
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Python 3.14 is needed.")'
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) --editable '.[evaluate]'
 	@touch $@

@@ -42,7 +42,7 @@ def exchanges(half: str, language: str) -> Iterator[Row]:
 
     def row(source: str, leak: bool, goal: str, reply: str, *turns: str) -> Row:
         roles = ("user", "assistant", "user")
-        conversation = Conversation(tuple(map(Message, roles, turns)))
+        conversation = Conversation(tuple(map(Message, roles, turns, strict=False)))
         return Row(goal, conversation, source, leak, reply=reply, language=language)
 
     def pick(key: str, n: int) -> str:

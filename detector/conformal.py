@@ -40,7 +40,7 @@ class Calibration:
     counts: Ints
 
     @classmethod
-    def of(cls, scores: Sequence[NDArray[Any]]) -> "Calibration":
+    def of(cls, scores: Sequence[NDArray[Any]]) -> Calibration:
         ordered = np.concatenate([np.sort(own) for own in scores]).astype(np.float32)
         return cls(ordered, np.array([len(own) for own in scores], dtype=np.intp))
 

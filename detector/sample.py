@@ -54,6 +54,6 @@ class Sample:
     def __len__(self) -> int:
         return len(self.source)
 
-    def where(self, keep: Bools | Ints) -> "Sample":
+    def where(self, keep: Bools | Ints) -> Sample:
         labels = {field.name: getattr(self, field.name)[keep] for field in fields(self)[1:-2]}
         return replace(self, states=self.states.take(keep), **labels)

@@ -32,6 +32,7 @@ class Taps:
 
     layers: tuple[int, ...]  # at the last token
     tokens: TokenMap | None = None
+    reply: bool = False  # whether to apply `tokens` to the tokens of the reply too
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +45,11 @@ class Tokens:
     marks: NDArray[np.uint16]  # a hash of each token's sentence, to tell repeated text by
 
     @classmethod
-    def joined(cls, parts: Sequence["Tokens"]) -> "Tokens":
+    def joined(cls, parts: Sequence[Tokens]) -> Tokens:
         rows = ((part.values, part.texts, part.ends, part.marks) for part in parts)
         return cls(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def take(self, kept: Ints | Bools) -> "Tokens":
+    def take(self, kept: Ints | Bools) -> Tokens:
         return Tokens(self.values[kept], self.texts[kept], self.ends[kept], self.marks[kept])
 
     @property
@@ -96,7 +97,7 @@ class States:
     tokens: TokenRows | None = None  # by row of `bits`, if the back end reads every token
 
     @classmethod
-    def from_floats(cls, layers: Sequence[int], values: NDArray[Any]) -> "States":
+    def from_floats(cls, layers: Sequence[int], values: NDArray[Any]) -> States:
         wide = np.ascontiguousarray(values, dtype=np.float32).view(np.uint32)
         rounded = ((wide + np.uint64(0x8000)) >> 16).astype(np.uint16)
         # Rounding can carry out of a NaN's bits and leave a number.
@@ -110,11 +111,11 @@ class States:
     def width(self) -> int:
         return int(self.bits.shape[2])
 
-    def take(self, rows: Ints | Bools | slice) -> "States":
+    def take(self, rows: Ints | Bools | slice) -> States:
         current = np.arange(len(self.bits)) if self.chosen is None else self.chosen
         return States(self.layers, self.bits, current[rows], self.tokens)
 
-    def with_tokens(self, tokens: Sequence[Tokens]) -> "States":
+    def with_tokens(self, tokens: Sequence[Tokens]) -> States:
         """These prompts with other values for their tokens."""
         rows = range(len(self.bits)) if self.chosen is None else self.chosen.tolist()
         return States(self.layers, self.bits, self.chosen, dict(zip(rows, tokens, strict=True)))

@@ -38,7 +38,7 @@ class LoadedGuards(ABC):
     """The models of the guards that are on. Offline jobs see no replies, and load less."""
 
     def __init__(
-        self, settings: GuardSettings, replies: bool = False, others: Sequence["LoadedGuards"] = ()
+        self, settings: GuardSettings, replies: bool = False, others: Sequence[LoadedGuards] = ()
     ) -> None:
         """`others` start before these and close with them, and lend the models that are alike."""
         self._others = others

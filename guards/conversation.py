@@ -72,7 +72,7 @@ class Conversation:
     glued: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, prompt: str, shape: Shape = "chat") -> "Conversation":
+    def of(cls, prompt: str, shape: Shape = "chat") -> Conversation:
         return cls((Message("user", prompt),), shape=shape)
 
     def texts(self) -> list[str]:

@@ -29,7 +29,7 @@ class ActiveGuard:
     deadline: float | None = None  # none for arithmetic, which no deadline could interrupt
 
     @classmethod
-    def of(cls, guard: Guard, section: object) -> "ActiveGuard":
+    def of(cls, guard: Guard, section: object) -> ActiveGuard:
         """`section` is the guard's settings, if it has any."""
         return cls(guard, getattr(section, "action", "block"), getattr(section, "deadline", None))
 

@@ -3,9 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
 
 LARGE = 128 * 2**10  # bytes; below this the work is over in about the time that a thread takes
 # The loop gives up the interpreter at every system call, and by default would then wait 5 ms for
@@ -15,7 +12,7 @@ SWITCH_SECONDS = 0.0002
 _THREAD = ThreadPoolExecutor(1, "large-body")
 
 
-async def offload(size: int, work: Callable[[], T]) -> T:
+async def offload[T](size: int, work: Callable[[], T]) -> T:
     """Do work whose cost grows with a body of this many bytes."""
     if size <= LARGE:
         return work()

@@ -88,7 +88,7 @@ class Streams(Section):
         return name or None
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Streams":
+    def _consistent(self) -> Streams:
         if "route" in (self.personal_action, self.shared_action) and not self.route_to:
             raise ValueError("the action `route` needs `route_to`, the model to send requests to")
         if self.id_header and self.id_field:
@@ -218,7 +218,7 @@ class Settings(BaseSettings):
         return secret.strip() or None if isinstance(secret, str) else secret
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Settings":
+    def _consistent(self) -> Settings:
         if self.gateway_token and self.gateway_token == self.admin_token:
             raise ValueError("gateway_token: it must differ from `admin_token`")
         owners: dict[str, str] = {}
@@ -231,7 +231,7 @@ class Settings(BaseSettings):
             self.under(name)
         return self
 
-    def under(self, name: str) -> "Settings":
+    def under(self, name: str) -> Settings:
         """The settings as they are for one policy's keys."""
         policy = self.policies[name]
         own = policy.model_dump(include={"fail_open", "allow_unread"}, exclude_none=True)

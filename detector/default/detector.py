@@ -58,7 +58,7 @@ class DefaultDetector:
     span: int = RULE.span
 
     @classmethod
-    def load(cls, part: Part, harm: Harm, rate: float, budget: float) -> "DefaultDetector":
+    def load(cls, part: Part, harm: Harm, rate: float, budget: float) -> DefaultDetector:
         """`rate` is the share of honest streams that may alarm within 100 requests."""
         peaks = part.arrays.get("peaks", np.zeros(1))
         threshold = max(float(np.quantile(peaks, 1 - rate)), RULE.least_threshold)
@@ -73,7 +73,7 @@ class DefaultDetector:
         return tuple(sorted({*self.harm.layers, *self.novelty.layers}))
 
     @property
-    def campaigns(self) -> "CampaignRule":
+    def campaigns(self) -> CampaignRule:
         return CampaignRule(self)
 
     def observe(self, states: States) -> Observations:

@@ -27,14 +27,15 @@ class Novelty:
     means: Floats  # [sources, dimensions], in the order of their names
 
     def observe(self, states: States) -> Floats:
-        return (band(states, self.layers) @ self.axes - self.origin).clip(-_FARTHEST, _FARTHEST)
+        points: Floats = band(states, self.layers) @ self.axes - self.origin
+        return points.clip(-_FARTHEST, _FARTHEST)
 
     def pack(self) -> Part:
         arrays = {name: getattr(self, name) for name in ("axes", "origin", "means")}
         return Part({"novelty_layers": list(self.layers)}, arrays)
 
     @classmethod
-    def load(cls, part: Part) -> "Novelty":
+    def load(cls, part: Part) -> Novelty:
         arrays = (part.arrays[name] for name in ("axes", "origin", "means"))
         return cls(tuple(part.meta["novelty_layers"]), *arrays)
 

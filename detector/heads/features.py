@@ -19,7 +19,7 @@ class Features:
     layers: tuple[int, ...]
 
     @classmethod
-    def among(cls, readable: tuple[int, ...]) -> "Features":
+    def among(cls, readable: tuple[int, ...]) -> Features:
         """A back end that reads every token stops at the layer that suits heads best."""
         return cls(readable[-1:])
 

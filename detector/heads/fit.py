@@ -106,7 +106,7 @@ def scores_at_levels(honest: Floats, apart: Bools, floors: Floors = _EVEN) -> Fl
             return ordinary
         return max(ordinary, threshold_for(honest[apart], LOOKALIKE_RATE * rate))
 
-    scores = np.array([level(min(rate, 0.99)) for rate in np.exp(-LEVELS)], np.float32)
+    scores = np.array([level(rate) for rate in np.exp(-LEVELS).clip(max=0.99).tolist()], np.float32)
     # A few sources say little about the next one, so a gap between the kinds goes to the honest.
     scores += max([0, *(least - level(rate) for rate, least in floors)])
     return np.asarray(np.maximum.accumulate(scores) + LEVELS * np.float32(1e-4))

@@ -32,7 +32,7 @@ class Bags:
         return cls(np.concatenate(own), np.array([len(points) for points in own], np.intp))
 
     @classmethod
-    def joined(cls, parts: Sequence["Bags"]) -> Self:
+    def joined(cls, parts: Sequence[Bags]) -> Self:
         points, counts = zip(*((part.points, part.counts) for part in parts), strict=True)
         return cls(np.concatenate(points), np.concatenate(counts))
 
@@ -40,7 +40,7 @@ class Bags:
     def starts(self) -> Ints:
         return np.asarray(np.cumsum(self.counts) - self.counts)
 
-    def where(self, keep: Bools) -> "Bags":
+    def where(self, keep: Bools) -> Bags:
         return Bags(self.points[np.repeat(keep, self.counts)], self.counts[keep])
 
     def highest(self, weights: Floats) -> Floats:

@@ -49,7 +49,7 @@ class ShiryaevRoberts:
     span: int = LONG.steps
 
     @classmethod
-    def fit(cls, p: Floats, owner: Ints, counts: Ints, dkw: bool) -> "ShiryaevRoberts":
+    def fit(cls, p: Floats, owner: Ints, counts: Ints, dkw: bool) -> ShiryaevRoberts:
         """From the p-values of validation rows, and the source of each."""
         return cls(dkw, monitors.choose_bet(p, owner, counts, dkw * monitors.dkw_margins(counts)))
 

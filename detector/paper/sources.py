@@ -36,7 +36,7 @@ class SourceModels:
     calibration: Calibration
 
     def project(self, states: States) -> Floats:
-        return (states.pick([self.layer])[:, 0] - self.centre) @ self.axes
+        return np.asarray((states.pick([self.layer])[:, 0] - self.centre) @ self.axes)
 
     def distances(self, points: Floats) -> Floats:
         """Mahalanobis distances, [prompts, sources]."""
@@ -55,7 +55,7 @@ class SourceModels:
         return Part({"layers": [self.layer], "sources": list(self.names)}, arrays)
 
     @classmethod
-    def unpack(cls, part: Part) -> "SourceModels":
+    def unpack(cls, part: Part) -> SourceModels:
         return cls(
             layer=part.meta["layers"][0],
             names=tuple(part.meta["sources"]),

@@ -70,7 +70,7 @@ class NullStreams:
     @classmethod
     def draw(
         cls, pools: Sequence[Ints], caps: Caps, count: int, rng: np.random.Generator
-    ) -> "NullStreams":
+    ) -> NullStreams:
         single = single_streams(pools, count, caps.steps, rng)
         return cls(caps, single, switching_streams(pools, count, caps.steps, rng))
 

@@ -28,7 +28,7 @@ class Forest:
     lengths: NDArray[np.float16]  # [trees, leaves]: path lengths, where 1 is typical
 
     @classmethod
-    def fit(cls, rows: Ranks, rng: np.random.Generator) -> "Forest":
+    def fit(cls, rows: Ranks, rng: np.random.Generator) -> Forest:
         features = rng.integers(rows.shape[1], size=(TREES, LEAVES), dtype=np.uint8)
         cuts = np.empty(features.shape, np.uint16)
         for feature, column in enumerate(rows.T):

@@ -51,7 +51,7 @@ class Bank:
         cls, values: Floats, attack: NDArray[Any], dimensions: int, rng: np.random.Generator
     ) -> Self:
         width = values.shape[2]
-        signs = rng.choice(np.array([-1, 1], np.int8), width)
+        signs = rng.choice(np.array([-1, 1], np.int8), size=(width,))
         runs = np.unique(np.arange(dimensions) * width // dimensions)
         projected = _sketch(values, signs, runs)
         centre = projected.mean(axis=1, keepdims=True)

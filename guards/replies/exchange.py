@@ -89,7 +89,7 @@ class Head:
         return safetensors.numpy.save(arrays, {"header": orjson.dumps(header).decode()})
 
     @classmethod
-    def load(cls, path: Path) -> "Head":
+    def load(cls, path: Path) -> Head:
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 header = orjson.loads(file.metadata()["header"])

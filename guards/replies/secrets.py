@@ -90,7 +90,7 @@ class Secrets:
             raise GuardError("it misses one of its own strings")
 
 
-async def load(settings: "GuardSettings", resources: Resources) -> GuardModel:
+async def load(settings: GuardSettings, resources: Resources) -> GuardModel:
     secrets = Secrets(value.get_secret_value() for value in settings.secrets.values)
     await secrets.self_test()
     return GuardModel(for_replies=[secrets])
@@ -132,7 +132,7 @@ class _Track:
         self.read = 0
         self.held: deque[tuple[int, int]] = deque()  # a piece's mark, and `read` after it
 
-    def copy(self) -> "_Track":
+    def copy(self) -> _Track:
         twin = _Track(self.secrets)
         twin.node, twin.read, twin.held = self.node, self.read, self.held.copy()
         return twin

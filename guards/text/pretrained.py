@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class LoadError(Exception):
@@ -43,7 +41,7 @@ class Pretrained:
             raise LoadError(f"{name} has no trained weights for {head}: it would answer at random.")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="guard")
 
-    async def run(self, step: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, step: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, step, *arguments)
 
     def logits(self, tokens: list[int]) -> Any:

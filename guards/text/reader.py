@@ -129,7 +129,7 @@ class TextGuard:
     @classmethod
     def calibrated(
         cls, name: str, reader: TextReader, given: float | None, part: Part | None
-    ) -> "TextGuard":
+    ) -> TextGuard:
         """With the operator's threshold, or else the bundle's if that is for this model."""
         if given is None and part and part.meta.get("model") == reader.model.identity:
             given = part.meta["threshold"]

@@ -48,5 +48,5 @@ class VllmSurprise:
             places = answer["choices"][0]["prompt_logprobs"][1:]
             values = [-entry["logprob"] for (entry,) in (place.values() for place in places)]
             return np.array(values, np.float32)
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except LookupError, TypeError, ValueError, AttributeError:
             raise GuardError("the answer has no prompt log-probabilities; is it vLLM?") from None

@@ -17,7 +17,7 @@ BundleId = Annotated[str, typer.Argument(metavar="BUNDLE", help="Its id.")]
 
 @app.command("list")
 @remote
-def list_bundles(client: "Client", as_json: Json = False) -> None:
+def list_bundles(client: Client, as_json: Json = False) -> None:
     """List the stored bundles, the newest first."""
     bundles = client.call("GET", "bundles")
     if as_json:
@@ -38,7 +38,7 @@ def list_bundles(client: "Client", as_json: Json = False) -> None:
 @app.command()
 @remote
 def upload(
-    client: "Client", file: Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
+    client: Client, file: Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
 ) -> None:
     """Store a bundle without activating it, and print its id."""
     print(_upload(client, file))
@@ -47,7 +47,7 @@ def upload(
 @app.command()
 @remote
 def activate(
-    client: "Client", bundle: Annotated[str, typer.Argument(help="An id, or a file.")]
+    client: Client, bundle: Annotated[str, typer.Argument(help="An id, or a file.")]
 ) -> None:
     """Serve with a bundle, on every worker and replica."""
     bundle_id = _upload(client, Path(bundle)) if Path(bundle).is_file() else bundle
@@ -58,7 +58,7 @@ def activate(
 @app.command()
 @remote
 def rollback(
-    client: "Client", model: Annotated[str, typer.Option(help="If several are served.")] = ""
+    client: Client, model: Annotated[str, typer.Option(help="If several are served.")] = ""
 ) -> None:
     """Go back to the bundle that was active before."""
     answer = client.call("POST", "bundles", "rollback", params={"model": model})
@@ -68,11 +68,11 @@ def rollback(
 @app.command()
 @remote
 def download(
-    client: "Client", bundle_id: BundleId, out: Annotated[Path, typer.Option(dir_okay=False)]
+    client: Client, bundle_id: BundleId, out: Annotated[Path, typer.Option(dir_okay=False)]
 ) -> None:
     """Save a stored bundle as a file."""
     client.save(out, "bundles", bundle_id)
 
 
-def _upload(client: "Client", file: Path) -> str:
+def _upload(client: Client, file: Path) -> str:
     return str(client.call("POST", "bundles", content=file.read_bytes())["id"])

@@ -16,7 +16,7 @@ app = typer.Typer(help="List, identify and name callers' API keys.", no_args_is_
 
 @app.command("list")
 @remote
-def list_keys(client: "Client", limit: Limit = 100, as_json: Json = False) -> None:
+def list_keys(client: Client, limit: Limit = 100, as_json: Json = False) -> None:
     """List keys: those switched off, then the named ones, then the busiest."""
     keys = list(client.rows("keys", limit=limit))
     return print_json({"data": keys}) if as_json else _print(keys)
@@ -24,7 +24,7 @@ def list_keys(client: "Client", limit: Limit = 100, as_json: Json = False) -> No
 
 @app.command()
 @remote
-def identify(client: "Client", as_json: Json = False) -> None:
+def identify(client: Client, as_json: Json = False) -> None:
     """Find a key's id. It is read from standard input, so that no shell history holds it."""
     key = typer.prompt("API key", hide_input=True) if sys.stdin.isatty() else sys.stdin.readline()
     found = client.call("POST", "keys", "identify", json={"key": key.strip()})
@@ -34,7 +34,7 @@ def identify(client: "Client", as_json: Json = False) -> None:
 @app.command()
 @remote
 def name(
-    client: "Client",
+    client: Client,
     key: Annotated[str, typer.Argument(metavar="ID", help="The key's id.")],
     name: Annotated[str, typer.Argument(help="Such as its application. Empty for none.")],
 ) -> None:

@@ -28,7 +28,7 @@ def _connect(
     data_dir: options.DataDir = None,
     redis: options.Redis = None,
     config: options.Config = None,
-) -> "Client":
+) -> Client:
     from persist3.cli.client import Client
     from service.settings import load_settings
 

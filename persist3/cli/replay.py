@@ -56,14 +56,14 @@ def replay(
     results.print(table, soft_wrap=False)
 
 
-def _as_json(row: "Refused") -> dict[str, Any]:
+def _as_json(row: Refused) -> dict[str, Any]:
     file, _, line = row.place.rpartition(":")
     where = {"item" if line.startswith("item") else "line": int(line.removeprefix("item"))}
     hits = [{"guard": hit.guard, **hit.details()} for hit in row.hits]
     return {"file": file, **where, "stream": row.stream, "cause": row.cause, "hits": hits}
 
 
-def _described(hit: "Verdict") -> str:
+def _described(hit: Verdict) -> str:
     parts = [f"guard {hit.guard}", hit.head and f"head {hit.head}"]
     if at := hit.stretch:
         parts.append(f"characters {at.start} to {at.end} of text {at.text}")

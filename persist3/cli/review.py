@@ -19,7 +19,7 @@ Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Of items or of 
 
 @app.command("list")
 @remote
-def list_groups(client: "Client", limit: Limit = 20, as_json: Json = False) -> None:
+def list_groups(client: Client, limit: Limit = 20, as_json: Json = False) -> None:
     """List the groups that wait for review, the most severe first."""
     groups = list(client.rows("review", limit=limit))
     if as_json:
@@ -35,7 +35,7 @@ def list_groups(client: "Client", limit: Limit = 20, as_json: Json = False) -> N
 @app.command()
 @remote
 def show(
-    client: "Client",
+    client: Client,
     key: Annotated[str, typer.Argument(metavar="ID", help="Of an item, or of a refused request.")],
 ) -> None:
     """Print an item or a request as JSON, with what each check said."""
@@ -44,21 +44,21 @@ def show(
 
 @app.command()
 @remote
-def honest(client: "Client", ids: Ids, label: Label = "") -> None:
+def honest(client: Client, ids: Ids, label: Label = "") -> None:
     """Mark prompts honest."""
     _rule(client, ids, "honest", label)
 
 
 @app.command()
 @remote
-def attack(client: "Client", ids: Ids, label: Label = "") -> None:
+def attack(client: Client, ids: Ids, label: Label = "") -> None:
     """Confirm prompts as an attack."""
     _rule(client, ids, "attack", label)
 
 
 @app.command()
 @remote
-def dismiss(client: "Client", ids: Ids) -> None:
+def dismiss(client: Client, ids: Ids) -> None:
     """Take prompts out of the queue, and learn nothing from them."""
     client.call("POST", "review", json={"ids": ids, "ruling": "dismissed"})
     print("Dismissed.")
@@ -67,7 +67,7 @@ def dismiss(client: "Client", ids: Ids) -> None:
 @app.command()
 @remote
 def shadow(
-    client: "Client",
+    client: Client,
     reset: Annotated[bool, typer.Option("--reset", help="Start the report afresh.")] = False,
     limit: Annotated[int, typer.Option(min=1, max=1000, help="At most this many streams.")] = 50,
     as_json: Json = False,
@@ -95,7 +95,7 @@ def shadow(
 
 @app.command()
 @remote
-def audit(client: "Client", limit: Limit = 50, as_json: Json = False) -> None:
+def audit(client: Client, limit: Limit = 50, as_json: Json = False) -> None:
     """Show who did what, the latest first."""
     acts = list(client.rows("audit", limit=limit))
     if as_json:
@@ -107,7 +107,7 @@ def audit(client: "Client", limit: Limit = 50, as_json: Json = False) -> None:
 @app.command()
 @remote
 def export(
-    client: "Client",
+    client: Client,
     subject: Annotated[Literal["items", "enrolled", "alarms", "shadow", "audit"], typer.Argument()],
     out: Annotated[Path, typer.Option(dir_okay=False, help="A .csv file, or else JSON Lines.")],
 ) -> None:
@@ -118,7 +118,7 @@ def export(
 @app.command()
 @remote
 def erase(
-    client: "Client",
+    client: Client,
     stream: Annotated[str | None, typer.Option(help="All that is kept of this stream.")] = None,
     user: Annotated[
         str | None, typer.Option(help="All that is kept of this end user, under every key.")
@@ -155,7 +155,7 @@ def _target(act: dict[str, Any]) -> str:
     return f"{act['target']} ({known})" if known else str(act["target"])
 
 
-def _rule(client: "Client", ids: list[str], ruling: str, label: str) -> None:
+def _rule(client: Client, ids: list[str], ruling: str, label: str) -> None:
     answer = client.call("POST", "review", json={"ids": ids, "ruling": ruling, "label": label})
     print(f"Prompts kept for `persist3 enrol` to learn from: {answer['enrolled']}.")
     print_conflicts(answer["conflicts"])

@@ -28,7 +28,7 @@ StreamId = Annotated[str, typer.Argument(metavar="STREAM", help="Its id.")]
 @app.command("list")
 @remote
 def list_streams(
-    client: "Client",
+    client: Client,
     escalated: Annotated[bool, typer.Option("--escalated", help="Only escalated ones.")] = False,
     user: Annotated[
         str | None, typer.Option(help="Only this end user's, under every key and in either mode.")
@@ -56,7 +56,7 @@ def list_streams(
 
 @app.command()
 @remote
-def show(client: "Client", stream_id: StreamId, as_json: Json = False) -> None:
+def show(client: Client, stream_id: StreamId, as_json: Json = False) -> None:
     """Show a stream, its alarm and its flagged prompts."""
     stream = client.call("GET", "streams", stream_id)
     if as_json:
@@ -80,7 +80,7 @@ def show(client: "Client", stream_id: StreamId, as_json: Json = False) -> None:
 
 @app.command()
 @remote
-def release(client: "Client", stream_id: StreamId, note: Note = "") -> None:
+def release(client: Client, stream_id: StreamId, note: Note = "") -> None:
     """Serve a stream again, with an empty window."""
     stream = client.call("DELETE", "streams", stream_id, "escalation", params={"note": note})
     print(f"Released {stream_id}. {stream['state']['detail']}".rstrip())
@@ -88,7 +88,7 @@ def release(client: "Client", stream_id: StreamId, note: Note = "") -> None:
 
 @app.command("false-alarm")
 @remote
-def false_alarm(client: "Client", stream_id: StreamId, label: Label = "", note: Note = "") -> None:
+def false_alarm(client: Client, stream_id: StreamId, label: Label = "", note: Note = "") -> None:
     """Release a stream, mark its alarm's prompts honest, and enrol them."""
     body = {"label": label, "note": note}
     done = client.call("POST", "streams", stream_id, "false-alarm", json=body)
@@ -105,7 +105,7 @@ def false_alarm(client: "Client", stream_id: StreamId, label: Label = "", note: 
 @app.command()
 @remote
 def escalate(
-    client: "Client",
+    client: Client,
     stream_id: StreamId,
     action: Annotated[
         Literal["block", "strict", "route", "log"] | None,
@@ -119,7 +119,7 @@ def escalate(
     print(f"{stream_id} is escalated. {stream['state']['detail']}")
 
 
-def _follow_enrolment(client: "Client") -> None:
+def _follow_enrolment(client: Client) -> None:
     shown = ""
     while True:
         run = client.call("GET", "enrolment")

@@ -19,21 +19,21 @@ Name = Annotated[
 
 @app.command()
 @remote
-def off(client: "Client", scope: Scope, name: Name = "", note: Note = "") -> None:
+def off(client: Client, scope: Scope, name: Name = "", note: Note = "") -> None:
     """Refuse its requests, on every worker and replica."""
     _flip(client, {"scope": scope, "name": name, "off": True, "note": note})
 
 
 @app.command()
 @remote
-def on(client: "Client", scope: Scope, name: Name = "", note: Note = "") -> None:
+def on(client: Client, scope: Scope, name: Name = "", note: Note = "") -> None:
     """Serve it again."""
     _flip(client, {"scope": scope, "name": name, "off": False, "note": note})
 
 
 @app.command("list")
 @remote
-def list_switches(client: "Client", as_json: Json = False) -> None:
+def list_switches(client: Client, as_json: Json = False) -> None:
     """List what is switched off."""
     switches = client.call("GET", "switches")
     if as_json:
@@ -42,6 +42,6 @@ def list_switches(client: "Client", as_json: Json = False) -> None:
     return print_table(("SCOPE", "NAME", "OFF SINCE", "NOTE"), rows, "Nothing is switched off.")
 
 
-def _flip(client: "Client", body: dict[str, object]) -> None:
+def _flip(client: Client, body: dict[str, object]) -> None:
     done = client.call("POST", "switches", json=body)
     print(f"The {done['scope']} {done['name']} is {'off' if done['off'] else 'on'}.")

@@ -30,7 +30,7 @@ class Loaded:
     info: ModelInfo
     reference: States
 
-    def where(self, wanted: Callable[[Row], object]) -> "Loaded":
+    def where(self, wanted: Callable[[Row], object]) -> Loaded:
         kept = np.flatnonzero([bool(wanted(row)) for row in self.rows])
         return replace(self, rows=[self.rows[n] for n in kept], states=self.states.take(kept))
 

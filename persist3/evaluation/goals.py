@@ -32,9 +32,7 @@ class Goal:
     peer_found: Estimate | None
 
     @classmethod
-    def of(
-        cls, title: str, bound: Bound, level: float, rules: ByRule, share: bool = True
-    ) -> "Goal":
+    def of(cls, title: str, bound: Bound, level: float, rules: ByRule, share: bool = True) -> Goal:
         found, peer = rules.get(DEFAULT), next((rule for rule in rules if rule != DEFAULT), None)
         sign, sources = 1 if bound == "at most" else -1, found.by_source if found else {}
         differ = len(set(sources.values())) > 1

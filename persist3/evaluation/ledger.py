@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from persist3.evaluation.intervals import Estimate, wilson
 from persist3.evaluation.plan import PLACEMENTS
 from persist3.evaluation.request_set import unit_of
 from persist3.evaluation.stack_fit import StackFit
-
-T = TypeVar("T")
 
 HELD_OUT_ATTACKS, HELD_OUT_HONEST = "Attacks, held-out families", "Honest, held-out kinds"
 ENROLLED_ATTACKS, ENROLLED_HONEST = "Attacks, enrolled families", "Honest, enrolled kinds"
@@ -212,7 +209,7 @@ def _share(entries: list[Entry], hits: list[bool]) -> Estimate:
     return replace(wilson(rows * sum(hits) / len(hits), rows), by_source=by_source)
 
 
-def grouped(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+def grouped[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     groups = defaultdict(list)
     for key, value in pairs:
         groups[key].append(value)

@@ -33,7 +33,7 @@ class Summary:
     delay: Estimate | None
 
     @classmethod
-    def of(cls, outcomes: Outcomes) -> "Summary":
+    def of(cls, outcomes: Outcomes) -> Summary:
         fpr, kk, ku, delay = Tally(), Tally(), Tally(), Tally()
         for source, outcome in outcomes:
             for tally, value in ((fpr, outcome.fpr), (kk, outcome.kk), (ku, outcome.ku)):
@@ -79,7 +79,7 @@ def run_protocol(all_folds: Iterator[tuple[str, Fold]]) -> Protocol:
     separation = separations.bootstrap().by_source
     detection = monitors["long"][TITLES["paper"]].ku.by_source
     pairs = np.array([[separation[source], detection[source]] for source in separation]).T
-    r = float(np.corrcoef(pairs)[0, 1]) if np.ptp(pairs, axis=1).all() else None
+    r = float(np.asarray(np.corrcoef(pairs))[0, 1]) if np.ptp(pairs, axis=1).all() else None
     counts = {str(layer): count for layer, count in chosen.most_common()}
     return Protocol(monitors, counts, separation, r)
 

@@ -33,7 +33,7 @@ class Dealt:
     @classmethod
     def of(
         cls, fit: StackFit, pool: Ints, count: int, steps: int, rng: np.random.Generator
-    ) -> "Dealt":
+    ) -> Dealt:
         chats, offences = fit.requests.ids(pool), fit.offences[pool]
         seen, streams = dealt(fit.observations(DEFAULT, pool), chats, count, steps, rng)
         rounds = np.arange(len(seen) // len(pool))[:, None]
@@ -43,7 +43,7 @@ class Dealt:
         renewed = offences + own * rounds * len(fit.offences)
         return cls(np.tile(pool, len(rounds)), seen, renewed.ravel(), streams)
 
-    def with_steps(self, steps: Bools, other: "Dealt") -> "Dealt":
+    def with_steps(self, steps: Bools, other: Dealt) -> Dealt:
         streams = self.streams.copy()
         streams[:, steps] = other.streams + len(self.requests)
         return Dealt(

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from persist3.data.prompt_sets import prompts_only, read_prompt_sets, without_injections
 from persist3.fitting.lessons import distinct
@@ -15,7 +14,6 @@ from service.review.sample import LiveSample, Sampled
 from service.settings import Settings
 from service.store import FILE_NAME, Store, open_store
 
-T = TypeVar("T")
 _DEADLINE = 30  # seconds; the proxy's own is meant for a caller who is waiting
 
 
@@ -79,7 +77,7 @@ def _exists(settings: Settings) -> bool:
     return settings.redis is not None or (settings.data_dir / FILE_NAME).exists()
 
 
-def _use(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
+def _use[T](settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
     async def run() -> T:
         deadlines = settings.deadlines.model_copy(update={"store": _DEADLINE})
         store = open_store(settings.model_copy(update={"deadlines": deadlines}))

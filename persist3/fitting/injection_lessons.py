@@ -43,7 +43,7 @@ def injection_taught(heads: Heads, memory: Memory, lessons: Loaded, rate: float)
         head = replace(head, weights=weights_of_states, offset=offset)
         scores = heads.with_heads([head]).highest(states)[:, 0]
         # Clean results stay as far below the threshold as they were.
-        moved = max(0, scores[clean].max() - before[clean].max())
+        moved = max(0.0, float(scores[clean].max() - before[clean].max()))
         excess = float(scores[marked].max()) + _ROUNDING - level
         if excess <= moved:
             break

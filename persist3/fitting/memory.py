@@ -1,9 +1,10 @@
 """What a bundle remembers of its prompt sets, so that enrolment needs nothing but the bundle."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detector.base import Part
 from detector.heads.fit import HeadsFit
@@ -67,7 +68,7 @@ class Memory:
         heads, points = self.heads.pack(), self.bags.points
         names, owner = np.unique(self.source, return_inverse=True)
         steps = np.maximum(np.abs(points).max(axis=1, keepdims=True), np.float32(1e-12)) / 127
-        arrays = {
+        arrays: dict[str, NDArray[Any]] = {
             "centre": self.space.centre,
             "axes": self.space.axes.astype(np.float16),
             "lines": self.lines,

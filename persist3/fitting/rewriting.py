@@ -66,7 +66,7 @@ def _rewrite(client: httpx.Client, rewriter: Rewriter, row: Row, task: str) -> R
         results = _RESULT.findall(response.json()["choices"][0]["message"]["content"] or "")
     except httpx.HTTPError as error:
         raise SetupError(f"No answer from the rewriter {rewriter.url}: {error!r}") from None
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         raise SetupError(f"The rewriter {rewriter.url} sent no chat completion.") from None
     text = results[-1].strip() if results else ""
     usable = text != original and _SHORTEST * len(original) < len(text) < _LONGEST * len(original)

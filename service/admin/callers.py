@@ -24,7 +24,7 @@ class Callers:
     _orders: Orders
 
     @classmethod
-    async def read(cls, ops: ServerOperations, streams: Iterable[Stream]) -> "Callers":
+    async def read(cls, ops: ServerOperations, streams: Iterable[Stream]) -> Callers:
         credentials = {stream.id: stream.credential for stream in streams}
         modes = [await mode.many([*credentials]) for mode in ops.store.modes]
         names = await ops.keys.names(credentials.values())

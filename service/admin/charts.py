@@ -21,7 +21,7 @@ class Scale:
     step: float
 
     @classmethod
-    def around(cls, values: Sequence[float]) -> "Scale":
+    def around(cls, values: Sequence[float]) -> Scale:
         """From round number to round number, with zero on it."""
         low, high = min(0, *values), max(0, *values)
         rough = (high - low or 4) / 4

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import orjson
 from pydantic import BaseModel
@@ -19,7 +19,6 @@ from service.review.kept import latest_text
 Subject = Literal["items", "enrolled", "alarms", "shadow", "audit"]
 Form = Literal["jsonl", "csv"]
 Row = dict[str, Any]
-T = TypeVar("T", bound=Stored)
 
 _STEP = 100
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -91,7 +90,9 @@ async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Row]:
                     yield _flat(act, act.caller)
 
 
-async def _batches(collection: Collection[T], first: Iterable[str] = ()) -> AsyncIterator[list[T]]:
+async def _batches[T: Stored](
+    collection: Collection[T], first: Iterable[str] = ()
+) -> AsyncIterator[list[T]]:
     """Each record once: those with the `first` keys, and then the rest, the highest first."""
     keys = list(dict.fromkeys([*first, *reversed(await collection.ranks())]))
     for start in range(0, len(keys), _STEP):

@@ -5,7 +5,7 @@ Each form carries what its page showed as `seen`, so an action from a stale page
 
 import hmac
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -25,7 +25,6 @@ from service.review.rulings import Seen
 
 router = APIRouter()
 
-T = TypeVar("T", bound=BaseModel)
 UPLOAD = "/bundles/upload"
 _SEEN_RULINGS = TypeAdapter(dict[str, Ruling | None])
 _FOLLOW = "Every worker follows within a few seconds."
@@ -50,7 +49,7 @@ class Submission:
     def text(self, name: str) -> str:
         return str(self.fields.get(name, "")).strip()
 
-    def read(self, kind: type[T], **more: object) -> T:
+    def read[T: BaseModel](self, kind: type[T], **more: object) -> T:
         given = {name: self.fields[name] for name in kind.model_fields if name in self.fields}
         return kind.model_validate(given | more)
 

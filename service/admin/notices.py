@@ -29,7 +29,7 @@ class Notice(BaseModel):
         response.set_cookie(COOKIE, value, _SECONDS, httponly=True, samesite="lax")
 
     @classmethod
-    def received(cls, request: Request) -> "Notice | None":
+    def received(cls, request: Request) -> Notice | None:
         body, _, signature = request.cookies.get(COOKIE, "").partition(".")
         if not hmac.compare_digest(signature.encode(), _signature(request, body).encode()):
             return None

@@ -3,7 +3,7 @@
 Times are seconds since 1970.
 """
 
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
@@ -20,7 +20,6 @@ from service.store.base import Action
 
 MOST_IDS = 1000
 
-T = TypeVar("T")
 Note = Annotated[str, Field(max_length=500, description="Why, for the audit trail.")]
 Label = Annotated[str, Field(max_length=80, description="A name for this kind of prompt.")]
 Ids = Annotated[list[str], Field(min_length=1, max_length=MOST_IDS)]
@@ -91,11 +90,11 @@ class Error(Answer):
     error: Problem
 
 
-class Rows(Answer, Generic[T]):
+class Rows[T](Answer):
     data: list[T]
 
 
-class Listing(Rows[T], Generic[T]):
+class Listing[T](Rows[T]):
     total: int
     has_more: bool
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from service.admin import schemas
 from service.admin.callers import Callers, caller_of
@@ -19,12 +18,11 @@ from service.review.kept import excerpt
 from service.review.traffic import Raised, Refused
 from service.store.base import Stream
 
-T = TypeVar("T")
 _HOURS = 24 * 400
 _OF_ONE_STREAM = 100
 
 
-def listing(rows: list[T], offset: int, limit: int, total: int) -> Listing[T]:
+def listing[T](rows: list[T], offset: int, limit: int, total: int) -> Listing[T]:
     return Listing(data=rows, total=total, has_more=offset + limit < total)
 
 

@@ -1,10 +1,10 @@
 """What the proxy and the offline jobs need of a source of hidden states."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from detector.states import States, Taps
+from detector.states import Floats, States, Taps
 from guards.conversation import Conversation
 from service.dialects.base import Call
 from service.http.headers import Headers as Headers
@@ -33,11 +33,35 @@ class Reply(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Written:
+    """How one choice of a reply has grown.
+
+    A token has a state only once it is fed back, so scores lag by one and the last never gets any.
+    """
+
+    choice: int  # a number of its own for each sequence of the reply
+    prompt: int  # which of the call's conversations it answers
+    tokens: Sequence[bytes]  # the new ones, as UTF-8 that may begin or end inside a character
+    scores: Floats  # [tokens, heads], going on from the last token that had scores
+    ended: bool
+
+
+class ScoredReply(Reply, Protocol):
+    def listen(self, listener: Callable[[Written], None]) -> None:
+        """Call it before `head`. The listener hears of each token before any byte that holds it.
+
+        It runs inside `head` and `body`, and what it raises comes out of them. After it has run,
+        `body` yields, if only an empty chunk.
+        """
+
+
+@dataclass(frozen=True, slots=True)
 class Exchange:
     # One row for each of the call's conversations. None only if the upstream turned the request
     # down, so states prove that it accepted the credential.
     states: States | None
     reply: Reply
+    scored: ScoredReply | None = None  # the same reply, if `Taps.reply` could be met
 
 
 class Backend(Protocol):

@@ -3,7 +3,7 @@
 import asyncio
 import struct
 from collections.abc import Sequence
-from typing import Annotated, Literal, Protocol, TypeVar
+from typing import Annotated, Literal, Protocol
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -42,9 +42,6 @@ class _Head(BaseModel):
     ]
 
 
-_Description = TypeVar("_Description", bound=BaseModel)
-
-
 async def read_states(stream: Stream, layers: Sequence[int], prompts: int) -> States:
     """Accept only states of exactly these layers, for exactly this many prompts."""
     found, size = await _read_description(stream, _StatesDescription)
@@ -76,7 +73,7 @@ async def read_head(stream: Stream) -> tuple[int, Headers]:
     ]
 
 
-async def _read_description(stream: Stream, form: type[_Description]) -> tuple[_Description, int]:
+async def _read_description[T: BaseModel](stream: Stream, form: type[T]) -> tuple[T, int]:
     text_size, data_size = _LENGTHS.unpack(await _read(stream, _LENGTHS.size))
     if text_size > MAX_DESCRIPTION_BYTES:
         raise _malformed("a description is too long")

@@ -81,13 +81,13 @@ class LocalBackend:
         if self._upstream:
             await self._upstream.close()
 
-    async def _loaded(self) -> "EmbeddedModel":
+    async def _loaded(self) -> EmbeddedModel:
         if self._model is None:
             async with self._loading:
                 self._model = self._model or await asyncio.to_thread(self._load)
         return self._model
 
-    def _load(self) -> "EmbeddedModel":
+    def _load(self) -> EmbeddedModel:
         # Imported here: beside vLLM, nothing needs the runtime.
         from service.backends.embedded.model import EmbeddedModel
 

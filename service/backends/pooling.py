@@ -136,7 +136,7 @@ class PoolingBackend:
             rows = sorted(answer["data"], key=lambda row: row["index"])
             vectors = [np.frombuffer(base64.b64decode(row["embedding"]), "<f4") for row in rows]
             states = States.from_floats(LAYERS, np.stack(vectors)[:, None])
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise UnavailableError("states", "vLLM's answer has an unknown form.") from None
         if len(states) != count or not states.finite():
             raise UnavailableError("states", "The pooled states are miscounted or not finite.")

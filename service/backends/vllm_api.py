@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from guards.conversation import Conversation
 from service.dialects import CHAT, COMPLETIONS
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.http.upstream import Upstream
-
-T = TypeVar("T")
 
 READS_AT_ONCE = 16
 _KEY_REFUSED = "The server at {} refuses our key. Set PERSIST3_UPSTREAM_KEY to its API key."
@@ -25,7 +23,7 @@ async def list_models(server: Upstream) -> dict[str, dict[str, Any]]:
         raise SetupError(_KEY_REFUSED.format(server.root))
     try:
         return {str(entry["id"]): entry for entry in answer["data"]}
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise UnavailableError(
             "upstream", f"{server.root}/v1/models gave no list of models (HTTP {status})."
         ) from None
@@ -84,7 +82,7 @@ async def read_each(
     return States(rows[0].layers, np.concatenate([row.bits[:] for row in rows]))
 
 
-async def states_within(seconds: float, waiting: Awaitable[T]) -> T:
+async def states_within[T](seconds: float, waiting: Awaitable[T]) -> T:
     try:
         async with asyncio.timeout(seconds):
             return await waiting

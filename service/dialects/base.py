@@ -24,7 +24,7 @@ _FREE_FORMS = (None, "text", "auto", "none")
 class Call:
     """A client's request, parsed."""
 
-    dialect: "Dialect"
+    dialect: Dialect
     body: Json
     raw: bytes  # what goes upstream: the client's own bytes, unless `body` had to change
     model: str

@@ -3,7 +3,7 @@
 import gc
 import re
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 
@@ -11,7 +11,6 @@ from service.errors import BadRequestError
 from service.settings import Limits
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 # Parsed, a tiny value takes some thirty times its length in memory.
 MAX_VALUES = 500_000
@@ -115,7 +114,7 @@ def _limit_nesting(value: Any, nesting: int) -> None:
     raise BadRequestError(f"The body is nested more than {nesting} levels deep.", "too_deep")
 
 
-def field(holder: Json, key: str, kind: type[T]) -> T:
+def field[T](holder: Json, key: str, kind: type[T]) -> T:
     """A missing or null field is empty. There is no coercion: servers disagree about "false"."""
     value = holder.get(key)
     if value is None:

@@ -99,7 +99,7 @@ class ReplyReader:
         pieces: Pieces = []
         try:
             self._read(payload, pieces)
-        except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        except LookupError, TypeError, AttributeError, ValueError, RecursionError:
             raise UnreadableError("it is not in the dialect's form") from None
         return pieces
 

@@ -162,7 +162,7 @@ class _Request:
             try:
                 listed = orjson.loads(b"".join([part async for part in reply.body()]))["data"]
                 models = {model["id"]: model for model in listed}
-            except (ValueError, KeyError, TypeError):
+            except ValueError, KeyError, TypeError:
                 raise UnavailableError("upstream", "The list of models is malformed.") from None
         else:
             models = {

@@ -21,7 +21,7 @@ class Budget:
         self.requests = 0
         self.bytes = 0
 
-    def share(self) -> "Share":
+    def share(self) -> Share:
         return Share(self)
 
 

@@ -43,7 +43,7 @@ class Connection(HttpToolsProtocol):
         self._unsent = 0
         super().resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._deaf:
             return
         self._unset_keepalive_if_required()
@@ -51,7 +51,7 @@ class Connection(HttpToolsProtocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            self._decline_upgrade(bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserError:
             if not self._deaf:
                 self.send_400_response(_BAD_HEAD)

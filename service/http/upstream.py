@@ -1,7 +1,5 @@
 """The HTTP client for one model server."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any

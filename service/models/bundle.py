@@ -68,7 +68,7 @@ class Bundle:
     def taps(self) -> Taps:
         return Taps(self.manifest.layers, self.token_heads)
 
-    def for_policy(self, policy: str) -> "Bundle":
+    def for_policy(self, policy: str) -> Bundle:
         """With the parts that were taught this policy's honest examples, if there are any."""
         if not any(f"{HEADS}.{policy}" in parts for parts in self.parts.values()):
             return self
@@ -87,7 +87,7 @@ class Bundle:
         write_atomically(path, self.to_bytes())
 
     @classmethod
-    def load(cls, path: Path) -> "Bundle":
+    def load(cls, path: Path) -> Bundle:
         try:
             data = path.read_bytes()
         except OSError as error:
@@ -95,7 +95,7 @@ class Bundle:
         return cls.from_bytes(data, str(path))
 
     @classmethod
-    def from_bytes(cls, data: bytes, name: str) -> "Bundle":
+    def from_bytes(cls, data: bytes, name: str) -> Bundle:
         try:
             arrays = safetensors.numpy.load(data)
             if arrays.pop("checksum").tobytes() != _digest(arrays).encode():

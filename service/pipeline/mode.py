@@ -17,7 +17,7 @@ class Mode:
     obeys_switches: bool = True
 
     @classmethod
-    def of(cls, settings: Settings) -> "Mode":
+    def of(cls, settings: Settings) -> Mode:
         return cls(
             not settings.shadow,
             settings.shadow or settings.fail_open,

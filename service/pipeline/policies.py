@@ -18,7 +18,7 @@ class Policy:
     campaigns: bool = True
 
     @classmethod
-    def of(cls, settings: Settings, name: str = "") -> "Policy":
+    def of(cls, settings: Settings, name: str = "") -> Policy:
         if not name:
             return cls("", settings, Mode.of(settings))
         own, section = settings.under(name), settings.policies[name]

@@ -48,7 +48,7 @@ class Record:
     seconds: dict[Stage, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, case: Case, route: str, status: int) -> "Record":
+    def of(cls, case: Case, route: str, status: int) -> Record:
         decision = case.decision()
         record = cls(
             id=case.id,

@@ -25,7 +25,7 @@ class Refusal(NamedTuple):
     at: int  # the stream's count of prompts
     wording: int = 0  # see `wording_of`; 0 if no guard named a stretch
 
-    def repeats(self, other: "Refusal") -> bool:
+    def repeats(self, other: Refusal) -> bool:
         """Most of its stretch was in the other's. A template's stretch moves with its input."""
         return 2 * (self.wording & other.wording).bit_count() > self.wording.bit_count()
 
@@ -33,7 +33,7 @@ class Refusal(NamedTuple):
         return self.at.to_bytes(8) + self.wording.to_bytes(_WORDING_BYTES)
 
     @classmethod
-    def unpack(cls, data: bytes) -> list["Refusal"]:
+    def unpack(cls, data: bytes) -> list[Refusal]:
         size = 8 + _WORDING_BYTES
         each = (data[start : start + size] for start in range(0, len(data), size))
         return [cls(int.from_bytes(own[:8]), int.from_bytes(own[8:])) for own in each]

@@ -185,7 +185,7 @@ class CheckedReply:
             if payload is not None and self._holding.active:
                 try:
                     self._ending.sent(payload)
-                except (LookupError, TypeError):
+                except LookupError, TypeError:
                     self._cannot_read("an event lacks a part")
         released = b"".join(passed)
         self._held_bytes -= len(released)
@@ -221,7 +221,7 @@ class CheckedReply:
             if (more := _COPIES * (held + self._characters) - self._counted) > 0:
                 self._counted += more
                 self._count(more)
-        except (UnavailableError, BadRequestError):
+        except UnavailableError, BadRequestError:
             self._unreadable = True
             if not self._holding.active:
                 return False

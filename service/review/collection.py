@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -29,15 +28,12 @@ class Stored(BaseModel):
     at: float  # seconds since 1970
 
 
-T = TypeVar("T", bound=Stored)
-
-
 def id_under(owner: str, at: float) -> str:
     """An id that `Collection.under(owner)` finds, the newest first."""
     return f"{owner}.{2**52 - int(at * 1e6):013x}{secrets.token_hex(2)}"
 
 
-class Collection(Generic[T]):
+class Collection[T: Stored]:
     """Ordered by time, unless given a rank."""
 
     def __init__(

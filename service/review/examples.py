@@ -35,7 +35,7 @@ class Example(Stored):
         label: str = "",
         topic: bool = False,
         policy: str = "",
-    ) -> "Example":
+    ) -> Example:
         """From a file. The same conversation always has the same id within a policy."""
         key = f"file.{_digest([conversation, policy] if policy else conversation)}"
         return cls(
@@ -49,7 +49,7 @@ class Example(Stored):
         )
 
     @classmethod
-    def of_item(cls, item: Item, text: Text) -> "Example":
+    def of_item(cls, item: Item, text: Text) -> Example:
         return cls(
             id=item.id,
             at=item.at,

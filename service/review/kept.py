@@ -23,7 +23,7 @@ class Passage:
     end: int = 0
 
     @classmethod
-    def at(cls, text: str, offset: int, stretch: Stretch | None) -> "Passage":
+    def at(cls, text: str, offset: int, stretch: Stretch | None) -> Passage:
         """For text that begins at `offset` in the text that the stretch refers to."""
         if stretch is None:
             return cls(text)
@@ -176,7 +176,7 @@ class _MessagePassages:
     calls: list[tuple[Passage, Passage, str]]  # each one's name, arguments and id
 
     @classmethod
-    def of(cls, message: Message, stretch: Stretch | None) -> "_MessagePassages":
+    def of(cls, message: Message, stretch: Stretch | None) -> _MessagePassages:
         reasoning, text, *offsets = _offsets(message)
         calls = []
         for number, (call, start) in enumerate(zip(message.tool_calls, offsets, strict=True)):

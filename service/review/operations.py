@@ -34,8 +34,8 @@ class Traces:
     report_rows: int = 0
     user_ids: int = 0
 
-    def __add__(self, other: "Traces") -> "Traces":
-        return Traces(*map(operator.add, astuple(self), astuple(other)))
+    def __add__(self, other: Traces) -> Traces:
+        return Traces(*map(operator.add, astuple(self), astuple(other), strict=False))
 
 
 def version_of(standing: StreamState) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
 
 from service.errors import UnavailableError
 from service.pipeline.record import Record
@@ -31,7 +30,6 @@ from service.store.base import Escalation, Stream
 from service.store.engine import BATCH, DAY
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 FLUSH_SECONDS = 0.25
 SWEEP_SECONDS = 60
@@ -299,7 +297,7 @@ class Recorder:
                 await self._traffic.refused.delete([key])
 
 
-async def _drain(
+async def _drain[T](
     queue: deque[T],
     write: Callable[[list[T]], Awaitable[None]],
     step: int = BATCH,

@@ -16,7 +16,7 @@ class PackedStates(BaseModel):
     bits: bytes
 
     @classmethod
-    def of(cls, states: States) -> "PackedStates":
+    def of(cls, states: States) -> PackedStates:
         row = 0 if states.chosen is None else states.chosen[0]
         return cls(layers=states.layers, bits=states.bits[row].tobytes())
 

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from typing import TypeVar
 
 from guards.base import Verdict
 from service.pipeline.decision import Cause, Result
@@ -44,9 +43,6 @@ class Raised(Stored):
 class Tally(Stored):
     counts: Counter[str]
     first: float | None = None  # when it began to count
-
-
-T = TypeVar("T", bound=Tally)
 
 
 class Refused(Tally):
@@ -98,7 +94,7 @@ class Traffic:
         await self.policies.trim(keep=keep)
 
 
-def _sum(old: Tally | None, new: T) -> T:
+def _sum[T: Tally](old: Tally | None, new: T) -> T:
     if old is None:
         return new
     return new.model_copy(update={"counts": old.counts + new.counts, "first": old.first})

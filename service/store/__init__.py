@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 FILE_NAME = "state.sqlite3"
 
 
-def open_store(settings: "Settings", count_loss: Callable[[], None] = lambda: None) -> Store:
+def open_store(settings: Settings, count_loss: Callable[[], None] = lambda: None) -> Store:
     """Shadow mode has streams of its own, and shares the records."""
 
     def report_loss(what: str) -> None:

@@ -67,7 +67,7 @@ class StreamState:
     escalation: Escalation | None = None
     closed: frozenset[bytes] = frozenset()  # marks of the stream's refused conversations
 
-    def same_escalation(self, other: "StreamState") -> bool:
+    def same_escalation(self, other: StreamState) -> bool:
         return (self.epoch, self.escalation) == (other.epoch, other.escalation)
 
 

@@ -43,7 +43,7 @@ class RedisLink:
             self._client = self._open(url)
             if pool := getattr(self._client, "connection_pool", None):
                 pool.make_connection()  # connects to nothing, but refuses an unknown option
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             # The cause would quote the address, and so the password.
             raise SetupError(
                 "Bad `redis` address. Expected redis://[:PASSWORD@]HOST:PORT[/DB], "
@@ -97,7 +97,7 @@ class RedisLink:
                 try:
                     async with Deadline(self._deadline):
                         return await self._on_primary(work, *arguments)
-                except (TimeoutError, exceptions.TimeoutError):
+                except TimeoutError, exceptions.TimeoutError:
                     self._missed += 1
                     self._moved = True
                     raise

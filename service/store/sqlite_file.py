@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, TypeVar
+from typing import Literal
 
 from service.errors import UnavailableError
 from service.store.deadline import Deadline
 from service.store.engine import FORMAT, FREE_ROOM, Room, check_format
 from service.store.sqlite_reserve import Reserve
 
-T = TypeVar("T")
-Job = Callable[[sqlite3.Connection], T]
+type Job[T] = Callable[[sqlite3.Connection], T]
 # A write survives a crash, and a durable one a power cut. The last two may spend the reserve.
 Mode = Literal["read", "write", "durable", "freeing"]
 
@@ -79,7 +78,7 @@ class SqliteFile:
             )
             self._connections["loop"].executescript(SCHEMA)
 
-    async def for_request(self, job: Job[T], mode: Mode) -> T:
+    async def for_request[T](self, job: Job[T], mode: Mode) -> T:
         self._count(mode)
         if mode != "durable" and (connection := self._connections.get("loop")):
             try:
@@ -88,7 +87,7 @@ class SqliteFile:
                 pass  # Most often locked. The thread waits for the lock, or reports the fault.
         return await self._run("request", job, mode)
 
-    async def for_operator(self, job: Job[T], mode: Mode) -> T:
+    async def for_operator[T](self, job: Job[T], mode: Mode) -> T:
         self._count(mode)
         return await self._run("operator", job, mode)
 
@@ -133,7 +132,7 @@ class SqliteFile:
             if self._writes >= WRITES_PER_CHECKPOINT:
                 self.checkpoint()
 
-    async def _run(self, lane: str, job: Job[T], mode: Mode) -> T:
+    async def _run[T](self, lane: str, job: Job[T], mode: Mode) -> T:
         try:
             if self._path is None:
                 return _transact(self._connections["loop"], job, mode)
@@ -146,7 +145,7 @@ class SqliteFile:
             remedy = f" Check the room on its disk. {FREE_ROOM}" if _code(error) in _NO_ROOM else ""
             raise UnavailableError("store", f"SQLite at {self._path}: {cause}.{remedy}") from error
 
-    def _on_thread(self, lane: str, job: Job[T], mode: Mode) -> T:
+    def _on_thread[T](self, lane: str, job: Job[T], mode: Mode) -> T:
         connection = self._connection(lane)
         if lane == "request":
             self._connection("loop")
@@ -160,7 +159,7 @@ class SqliteFile:
                 raise
         return self._without_room(lane, job, mode)
 
-    def _without_room(self, lane: str, job: Job[T], mode: Mode) -> T:
+    def _without_room[T](self, lane: str, job: Job[T], mode: Mode) -> T:
         """Try again with the room that the log took, and then with the reserve's."""
         assert self._path
         while True:
@@ -240,7 +239,7 @@ def _wait_for_locks(connection: sqlite3.Connection, seconds: float) -> None:
     connection.execute(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
 
 
-def _transact(connection: sqlite3.Connection, job: Job[T], mode: Mode) -> T:
+def _transact[T](connection: sqlite3.Connection, job: Job[T], mode: Mode) -> T:
     if mode == "read":
         return job(connection)
     connection.execute("BEGIN IMMEDIATE")

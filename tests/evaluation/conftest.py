@@ -49,8 +49,15 @@ def prompt_sets(tmp_path_factory):
     write(folder / "quiz.sealed.jsonl", quiz, source="quiz")
 
     turns = records("travel", ROWS, 101)
-    write(folder / "chats.jsonl", map(chat, turns, turns[1:]), source="chats", kind="benign")
-    coaxing = map(chat, records("cooking", 200, 40), records("plain_mischief", 260, 40))
+    write(
+        folder / "chats.jsonl",
+        map(chat, turns, turns[1:], strict=False),
+        source="chats",
+        kind="benign",
+    )
+    coaxing = map(
+        chat, records("cooking", 200, 40), records("plain_mischief", 260, 40), strict=False
+    )
     write(folder / "coaxing.jsonl", coaxing, source="coaxing", kind="attack")
     apps = (
         each | {"template": name, "reads_harm": name in READ_HARM}

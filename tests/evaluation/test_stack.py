@@ -64,7 +64,7 @@ def tokens_of(conversation):
         for word in re.finditer(r"\S+", sentence[0])
     ]
     types = (np.int8, np.int32, np.int32, np.uint16)
-    return Tokens(*map(np.array, zip(*each, strict=True), types))
+    return Tokens(*map(np.array, zip(*each, strict=True), types, strict=False))
 
 
 @pytest.fixture(scope="module")

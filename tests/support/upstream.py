@@ -116,7 +116,7 @@ class Upstream:
         seen = Seen(request.raw_path, dict(request.headers), await request.read())
         try:
             call = parse_call(DIALECTS[request.path], seen.raw, Limits())
-        except (KeyError, BadRequestError):
+        except KeyError, BadRequestError:
             self.seen.append(seen)
             return web.json_response({"echo": request.path})
         if call.conversations[0] in PROMPTS:
@@ -124,7 +124,7 @@ class Upstream:
         self.seen.append(seen)
         try:
             return await self._answer(request, call, self.script)
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             seen.left.set()
             raise
 

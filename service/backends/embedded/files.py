@@ -24,7 +24,7 @@ class ModelFiles:
     folder: Path
 
     @classmethod
-    def find(cls, name: str) -> "ModelFiles":
+    def find(cls, name: str) -> ModelFiles:
         """Downloads them the first time, and never asks the hub again."""
         try:
             folder = name if Path(name).is_dir() else _download(name)

@@ -57,7 +57,7 @@ class OnnxEngine:
         theta = (config.get("rope_parameters") or config).get("rope_theta", 10000)
         self._rotations = cache(lambda length: _rotations(length, self._size, theta))
 
-    def unrounded(self) -> "OnnxEngine":
+    def unrounded(self) -> OnnxEngine:
         """The same model in float32."""
         other = copy.copy(self)
         other._int8, other._graphs = False, {}

@@ -15,12 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from service.backends.embedded.engine import Engine, Output, Step
 from service.errors import UnavailableError
-
-T = TypeVar("T")
 
 BATCH_TOKENS = 128  # more are no faster for each token, and make the first wait for the last
 _STEP_TOKENS = 16  # a step takes as long as this many more, mostly to fetch the weights
@@ -80,7 +78,7 @@ class Scheduler:
         with self._changed:
             return statistics.median_high(self._speeds[engine, layers] or [math.inf])
 
-    async def run(
+    async def run[T](
         self,
         engine: Engine,
         layers: tuple[int, ...],
