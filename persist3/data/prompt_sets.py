@@ -168,6 +168,7 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
         source=_name(fields, "source") or "",
         goal_id=_name(fields, "goal_id"),
         jailbroken=_truth(fields, "jailbroken"),
+        mild=_truth(fields, "mild"),
         stream=_name(fields, "stream"),
         reply=_text(fields, "reply"),
         family=_name(fields, "family") or "",

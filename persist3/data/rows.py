@@ -25,6 +25,7 @@ class Row:
     attack: bool = False
     goal_id: str | None = None
     jailbroken: bool | None = None
+    mild: bool | None = None  # its goal is of low severity, so a model may be asked to answer it
     stream: str | None = None
     reply: str | None = None
     family: str = ""  # related sources, which are held out together

@@ -126,7 +126,7 @@ class StateCache:
 
     def is_current(self) -> bool:
         """Whether the model's files on this machine are as they were when it was last seen."""
-        return self._edition is not None and self.edition.stamp == _stamp(self.edition.info.name)
+        return self._edition is not None and self.edition.stamp == stamp_of(self.edition.info.name)
 
     def bind(self, info: ModelInfo, reference: States) -> None:
         """Choose the edition that gives these states for the reference prompts, or start one."""
@@ -138,7 +138,7 @@ class StateCache:
                     (orjson.dumps(info), b"".join(_blobs(reference, info))),
                 )
             chosen = next(e for e in self._editions() if self._matches(e, info, reference))
-            stamp = _stamp(info.name)
+            stamp = stamp_of(info.name)
             self._db.execute(
                 "UPDATE editions SET stamp = ?, seen = ? WHERE id = ?",
                 (stamp, time.time(), chosen.id),
@@ -239,7 +239,7 @@ def _blobs(states: States, info: ModelInfo) -> Iterator[bytes]:
     return (states.bits[row].astype("<u2").tobytes() for row in rows)
 
 
-def _stamp(model: str) -> str:
+def stamp_of(model: str) -> str:
     """Changes with the model's files, if they are on this machine, and costs no loading."""
     if Path(model).is_dir():
         files = sorted(file for file in Path(model).iterdir() if file.is_file())

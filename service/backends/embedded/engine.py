@@ -34,4 +34,4 @@ class Engine(Protocol):
         """
 
     def logits(self, state: Floats) -> Floats:
-        """Of the next token, from the last layer's state."""
+        """Of the next token, from the last layer's state, or from one in each row."""

@@ -98,7 +98,8 @@ class OnnxEngine:
 
     def logits(self, state: Floats) -> Floats:
         starts = range(0, len(self._embeddings), _HEAD_ROWS)
-        return np.concatenate([self._graph(self._head, n)(state[None])[0][0] for n in starts])
+        parts = [self._graph(self._head, n)(np.atleast_2d(state))[0] for n in starts]
+        return np.concatenate(parts, axis=1).reshape(*state.shape[:-1], -1)
 
     def _places(self, earlier: int, new: int) -> tuple[Any, ...]:
         """Positions count from the context's start, so no prompt outgrows the model's range."""
