@@ -1,6 +1,7 @@
 """Commands that act on a running server, and the flags that say which one."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,8 +38,9 @@ def _connect(
 
 def remote(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's first parameter, its `Client`, with the flags that make one."""
-    flags = inspect.signature(_connect).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
+    # `Client` is imported only once a command runs.
+    flags = inspect.signature(_connect, annotation_format=Format.FORWARDREF).parameters
+    _, *own = inspect.signature(command, annotation_format=Format.FORWARDREF).parameters.values()
 
     def run(**given: Any) -> None:
         client = _connect(**{name: given.pop(name) for name in flags})
