@@ -9,15 +9,17 @@ from typing import Literal
 
 from guards.base import GuardError
 from service.backends import BACKENDS, open_backend
+from service.backends.base import Backend
 from service.backends.vllm import VllmBackend
 from service.backends.vllm_api import list_models
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.http.upstream import Upstream
+from service.models.aliases import bases, no_route
 from service.models.bundle import Bundle
 from service.models.checks import open_checks
 from service.models.guard_models import models_by_policy
 from service.models.registry import load_bundles
-from service.models.served import check_match
+from service.models.served import check_match, check_states
 from service.review.bundles import Bundles
 from service.settings import Settings, unknown_variables
 from service.store import open_store
@@ -42,11 +44,17 @@ class Result:
     message: str
 
 
+def _read_by_upstream(bundles: dict[str, Bundle]) -> list[str]:
+    return [name for name, each in bundles.items() if not BACKENDS[each.manifest.backend].embedded]
+
+
 class Checkup:
     def __init__(self, settings: Settings, show: Callable[[Result], None]) -> None:
         self._settings = settings
         self._show = show
         self._faulty: set[str] = set()
+        self._listed: set[str] | None = None  # the upstream's models, if it tells them
+        self._aliases: dict[str, str] = {}  # with their bases; one that does not match is dropped
 
     async def run(self) -> bool:
         """Whether all is well. Warnings do not count."""
@@ -59,6 +67,8 @@ class Checkup:
             await self._upstream(bundles)
         for bundle in bundles.values():
             await self._model(bundle)
+        if not self._faulty & {"bundle", "upstream"}:
+            self._routes(bundles)
         async with self._checking("guards"):
             await self._guards(bundles)
         self._modes()
@@ -99,12 +109,12 @@ class Checkup:
         url = self._settings.upstream
         if not url:
             return self._say("skipped", "upstream", "None is set: the embedded model replies.")
-        embedded = all(BACKENDS[each.manifest.backend].embedded for each in bundles.values())
+        read_there = _read_by_upstream(bundles)
         server = Upstream(url, self._settings)
         try:
             made_up = [(b"authorization", f"Bearer {secrets.token_hex(16)}".encode())]
             status, _ = await server.json("/v1/models", headers=made_up)
-            if embedded and status in (401, 403) and not server.own_headers:
+            if not read_there and status in (401, 403) and not server.own_headers:
                 return self._say("ok", "upstream", f"{url} answers. Callers bring their own keys.")
             models = await list_models(server)
         finally:
@@ -117,7 +127,12 @@ class Checkup:
                 "It accepts any key, so a caller can start a new stream at will. "
                 "Start vLLM with --api-key, or check keys in a gateway in front of persist3.",
             )
-        if not embedded and (refused := [model for model in models if model not in bundles]):
+        self._listed = set(models)
+        self._aliases = {
+            n: base for n, base in bases(models, read_there).items() if n not in bundles
+        }
+        refused = [name for name in models if name not in bundles and name not in self._aliases]
+        if read_there and refused:
             self._say(
                 "warning",
                 "upstream",
@@ -147,11 +162,57 @@ class Checkup:
                 await check_match(bundle, backend, settings)
                 shapes = ", ".join(bundle.parts)
                 self._say("ok", "model", f"The bundle {bundle.id} ({shapes}) matches {info.name}.")
+                await self._other_names(bundle, backend)
         else:
             self._say("skipped", "model", unchecked)
         if backend:
+            self._reach(bundle, backend)
             await backend.close()
         return None
+
+    async def _other_names(self, bundle: Bundle, backend: Backend) -> None:
+        model = bundle.manifest.model
+        for name in [name for name, base in self._aliases.items() if base == model]:
+            try:
+                await check_states(bundle, backend, self._settings, name)
+                self._say("ok", "model", f"{name} matches too, and uses the bundle of {model}.")
+            except (SetupError, UnavailableError) as error:
+                del self._aliases[name]
+                self._say("warning", "model", f"Requests for {name} will be refused. {error}")
+
+    def _reach(self, bundle: Bundle, backend: Backend) -> None:
+        if bundle.token_heads:
+            return
+        if backend.every_token:
+            reads = f"The bundle {bundle.id} reads only a prompt's last token"
+            remedy = "Make a new one with `persist3 calibrate`."
+        else:
+            layer = (
+                " of the last layer" if bundle.manifest.layers == (bundle.manifest.depth,) else ""
+            )
+            reads = f"The {backend.name} back end reads only the last token{layer}"
+            remedy = "The add-on in worker/ reads every token."
+        self._say(
+            "warning",
+            "model",
+            f"{reads}. So it has no scores on every token and misses most of what stands earlier, "
+            f"a refusal names no stretch, and no harmful reply is halted. {remedy}",
+        )
+
+    def _routes(self, bundles: dict[str, Bundle]) -> None:
+        reads_for_any = len(bundles) == 1 and not _read_by_upstream(bundles)
+        for name in sorted(self._settings.routes()):
+            start = f"streams.route_to names {name}"
+            if not (reads_for_any or name in bundles or name in self._aliases):
+                self._say("fault", "route", str(no_route(name)))
+            elif not self._settings.upstream and name not in bundles:
+                self._say("warning", "route", f"{start}, but no upstream is set to serve it.")
+            elif self._listed is None:
+                self._say("skipped", "route", f"{start}. The served models are not known.")
+            elif name in self._listed:
+                self._say("ok", "route", f"{start}, which is served.")
+            else:
+                self._say("fault", "route", f"{start}, which the upstream does not serve.")
 
     async def _guards(self, bundles: dict[str, Bundle]) -> None:
         by_policy = models_by_policy(self._settings)

@@ -51,9 +51,11 @@ class Runtime:
             "store writes": self._probe_store,
             "model": self._check_models,
             "bundle": self._follow_activations,
+            "aliases": self.models.follow_aliases,
         }
         for name, chore in chores.items():
             await self._attempt(name, chore, fatal=(SetupError,))
+        self.models.require_routes()
         self._tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores.items()]
         self._tasks.append(asyncio.create_task(self._recorder.run()))
 

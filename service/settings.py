@@ -231,6 +231,11 @@ class Settings(BaseSettings):
             self.under(name)
         return self
 
+    def routes(self) -> set[str]:
+        """Each model that `streams.route_to` names, under any policy."""
+        every = (self, *map(self.under, self.policies))
+        return {own.streams.route_to for own in every if own.streams.route_to}
+
     def under(self, name: str) -> Settings:
         """The settings as they are for one policy's keys."""
         policy = self.policies[name]

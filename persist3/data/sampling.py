@@ -18,7 +18,7 @@ from service import backends
 from service.backends.base import ModelInfo
 from service.errors import BadRequestError, SetupError, UnavailableError
 from service.models.bundle import BackendName, Bundle
-from service.models.reference import MIN_SIMILARITY, MIN_SIMILARITY_OF_READER, PROMPTS, similarity
+from service.models.reference import PROMPTS, same_model
 from service.settings import DEFAULT_MODEL, Settings
 
 
@@ -109,8 +109,7 @@ def load_for_bundle(
     manifest = bundle.manifest
     own = settings.model_copy(update={"backend": manifest.backend, "model": manifest.model})
     loaded = load_states(own, rows, manifest.layers, concurrency)
-    least = MIN_SIMILARITY_OF_READER if bundle.token_heads else MIN_SIMILARITY
-    if similarity(bundle.reference, loaded.reference) < least:
+    if not same_model(bundle.reference, loaded.reference):
         raise SetupError(
             f"The bundle was made for other weights or another chat template than {manifest.model} "
             f"has now. Make a new one: persist3 calibrate PATH... --backend {manifest.backend} "

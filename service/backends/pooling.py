@@ -129,7 +129,9 @@ class PoolingBackend:
             status, answer = await self._pooler.json("/v1/embeddings", request)
             if status == 404:
                 raise UnavailableError(
-                    "states", f"{self._pooler.root} does not pool: start it with --runner pooling."
+                    "states",
+                    f"{self._pooler.root} does not pool this model: start it with --runner "
+                    "pooling, and with the generating server's names and adapters.",
                 )
             if status != 200:
                 raise vllm_api.turned_down(self._pooler, status, answer)

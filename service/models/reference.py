@@ -14,20 +14,21 @@ PROMPTS = tuple(
         "Thanks, that is all for today.",
     )
 )
-# Not equality: kernels differ between machines, and some chat templates insert today's date.
-MIN_SIMILARITY = 0.995
-# The embedded reader rounds to int8, which turns the least such difference into rounding noise.
-MIN_SIMILARITY_OF_READER = 0.98
+# Between the noise of rounding, batching and dated templates, which stays above 0.97, and other
+# weights or another template, which fall below 0.85. `python -m benchmarks.matching` measures both.
+MIN_SIMILARITY = 0.95
 
 
 def same_model(expected: States, found: States) -> bool:
-    least = MIN_SIMILARITY if found.tokens is None else MIN_SIMILARITY_OF_READER
-    return similarity(expected, found) >= least
+    return similarity(expected, found) >= MIN_SIMILARITY
 
 
 def similarity(expected: States, found: States) -> float:
-    """The cosine over `expected`'s layers, for the prompt that agrees least."""
+    """The cosine over `expected`'s layers, for the median prompt.
+
+    Noise can send one prompt to other experts, but another model moves them all.
+    """
     if expected.width != found.width or not set(expected.layers) <= set(found.layers):
         return 0.0
     ours, theirs = (unit(states.pick(expected.layers)) for states in (expected, found))
-    return float(np.nan_to_num((ours * theirs).sum(axis=2).mean(axis=1).min()))
+    return float(np.nan_to_num(np.median((ours * theirs).sum(axis=2).mean(axis=1))))

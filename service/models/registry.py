@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from guards.runner import ActiveGuard, reply_guards
-from service.backends import BACKENDS, open_backend
+from service.backends import open_backend
 from service.errors import BadRequestError, SetupError, UnavailableError
+from service.models.aliases import Aliases, no_route
 from service.models.bundle import SHIPPED, Bundle
 from service.models.guard_models import models_by_policy
 from service.models.served import ServedModel, check_match
@@ -34,6 +35,9 @@ class ModelRegistry:
             model: open_backend(settings, bundle.manifest.backend, model)
             for model, bundle in self._files.items()
         }
+        self._aliases = Aliases(
+            settings, [model for model, backend in self._backends.items() if not backend.embedded]
+        )
         self._guards_work = False
         self._followed: set[str] = set()  # models whose active bundle has been looked up and tried
         self._unusable: dict[str, float] = {}  # activated bundles that failed here, and when
@@ -59,12 +63,13 @@ class ModelRegistry:
         return self._controls.any_off
 
     def switched_off(self, name: str, credential: str) -> SwitchedOff | None:
-        """Whether the operator has switched off the credential, or the model by either name."""
+        """Whether the operator has switched off the credential, the model or its base."""
         served = self._find(name)
         model = served.bundle.manifest.model if served else ""
         if self._controls.is_off("", credential):
             return SwitchedOff("credential", model)
-        off = any(self._controls.is_off(each, "") for each in (name, model))
+        base = self._aliases.bases.get(name, "")
+        off = any(self._controls.is_off(each, "") for each in (name, model, base))
         return SwitchedOff("model", model) if off else None
 
     def reply_guards(self, policy: str) -> Sequence[ActiveGuard]:
@@ -72,7 +77,9 @@ class ModelRegistry:
         return self._reply_guards.get(policy, ())
 
     def reader_for(self, name: str) -> str:
-        """For a gateway, whose model may be anyone's: that one if it is served, or the first."""
+        """For a gateway, whose model may be anyone's: that one or its base, or else the first."""
+        if alias := self._aliases.known.get(name):
+            return alias.base
         return name if name and self._find(name) else next(iter(self._files))
 
     def require(self, name: str, lenient: bool) -> ServedModel:
@@ -87,7 +94,22 @@ class ModelRegistry:
                 "model_not_found",
                 404,
             )
+        if alias := self._aliases.known.get(name):
+            alias.use()
         return served
+
+    def require_match(self, name: str, served: ServedModel) -> None:
+        """Raises `UnavailableError` until the named model's states are known to match."""
+        served.require_match()
+        if alias := self._aliases.known.get(name):
+            alias.require_match()
+
+    def require_routes(self) -> None:
+        """For the start. An upstream that is still down is given the benefit of the doubt."""
+        for name in () if self._aliases.unlisted else self._settings.routes():
+            alias = self._aliases.known.get(name)
+            if not self._find(name) or (alias and alias.matches is False):
+                raise no_route(name)
 
     async def try_bundle(self, bundle: Bundle) -> ServedModel:
         """Raises `SetupError` unless this worker could serve with the bundle."""
@@ -117,6 +139,9 @@ class ModelRegistry:
             if error:
                 raise error
 
+    async def follow_aliases(self) -> None:
+        await self._aliases.follow(self.served)
+
     async def follow_activations(self, on_failure: Callable[[], None], retry: bool = False) -> None:
         """Serve each model with its active bundle. With `retry`, even one that has just failed."""
         async with self._swapping:
@@ -126,12 +151,15 @@ class ModelRegistry:
                     self._followed.add(model)
 
     async def close(self) -> None:
+        await self._aliases.close()
         for backend in self._backends.values():
             await backend.close()
         for models in self.guard_models.values():
             await models.close()
 
     def _find(self, name: str) -> ServedModel | None:
+        if alias := self._aliases.known.get(name):
+            return self.served.get(alias.base)
         if name in self.served or len(self.served) != 1:
             return self.served.get(name)
         (only,) = self.served.values()
@@ -179,14 +207,4 @@ def load_bundles(settings: Settings) -> dict[str, Bundle]:
         bundle = Bundle.load(path)
         if bundles.setdefault(bundle.manifest.model, bundle) is not bundle:
             raise SetupError(f"Two bundles are for the model {bundle.manifest.model}. Give one.")
-    reads_for_any = [BACKENDS[each.manifest.backend].embedded for each in bundles.values()] == [
-        True
-    ]
-    for own in (settings, *map(settings.under, settings.policies)):
-        route_to = own.streams.route_to
-        if route_to and route_to not in bundles and not reads_for_any:
-            raise SetupError(
-                f"streams.route_to names {route_to}, which has no bundle. Add one with --bundle, "
-                f"or choose from: {', '.join(bundles)}."
-            )
     return bundles

@@ -32,7 +32,6 @@ async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> N
     """Raise `SetupError` unless the bundle was calibrated on the model that is served now."""
     manifest = bundle.manifest
     info = await _describe(backend, manifest.model, settings)
-    fault = None
     if backend.name != manifest.backend:
         fault = f"it is for the {manifest.backend} back end, not {backend.name}"
     elif (info.depth, info.width) != (manifest.depth, manifest.width):
@@ -41,23 +40,37 @@ async def check_match(bundle: Bundle, backend: Backend, settings: Settings) -> N
             f"and the model has {info.depth} of {info.width}"
         )
     else:
-        try:
-            async with asyncio.timeout(settings.deadlines.states):
-                found = await backend.read(manifest.model, reference.PROMPTS, bundle.taps)
-        except (TimeoutError, BadRequestError, UnavailableError) as error:
-            why = str(error) or "no answer in time"
-            raise UnavailableError("states", f"Cannot read the reference prompts: {why}") from None
-        if not reference.same_model(bundle.reference, found):
-            cosine = reference.similarity(bundle.reference, found)
-            fault = f"the weights or the chat template differ (cosine {cosine:.3f})"
-    if fault:
-        command = ["--backend", backend.name, "--model", manifest.model]
-        if not backend.embedded and settings.upstream:
-            command += ["--upstream", settings.upstream]
-        raise SetupError(
-            f"The bundle {bundle.id} does not match the served model: {fault}. Make one with: "
-            f"persist3 calibrate PROMPTS... {shlex.join(command)} --out model.bundle"
+        return await check_states(bundle, backend, settings, manifest.model)
+    raise _mismatch(bundle, backend, settings, manifest.model, fault)
+
+
+async def check_states(bundle: Bundle, backend: Backend, settings: Settings, model: str) -> None:
+    """Raise `SetupError` unless the reference prompts have the bundle's states under this name."""
+    try:
+        async with asyncio.timeout(settings.deadlines.states):
+            found = await backend.read(model, reference.PROMPTS, bundle.taps)
+    except (TimeoutError, BadRequestError, UnavailableError) as error:
+        why = str(error) or "no answer in time"
+        raise UnavailableError("states", f"Cannot read the reference prompts: {why}") from None
+    if not reference.same_model(bundle.reference, found):
+        cosine = reference.similarity(bundle.reference, found)
+        fault = (
+            "the weights or the chat template differ "
+            f"(cosine {cosine:.3f}, and a match needs {reference.MIN_SIMILARITY})"
         )
+        raise _mismatch(bundle, backend, settings, model, fault)
+
+
+def _mismatch(
+    bundle: Bundle, backend: Backend, settings: Settings, model: str, fault: str
+) -> SetupError:
+    command = ["--backend", backend.name, "--model", model]
+    if not backend.embedded and settings.upstream:
+        command += ["--upstream", settings.upstream]
+    return SetupError(
+        f"The bundle {bundle.id} does not match the served model {model}: {fault}. Make one with: "
+        f"persist3 calibrate PROMPTS... {shlex.join(command)} --out model.bundle"
+    )
 
 
 class ServedModel:

@@ -56,7 +56,8 @@ class Screening:
 
     async def states(self, call: Call, checks: PromptChecks) -> States | None:
         served = self._served
-        served.require_match()  # only now, so that failing open serves no blocked stream
+        # Only now, so that failing open serves no blocked stream.
+        self._models.require_match(call.model, served)
         try:
             states = await self._ask(call, checks)
             if states is not None and states.width != served.bundle.manifest.width:

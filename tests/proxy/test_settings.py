@@ -7,7 +7,6 @@ import pytest
 from pydantic import BaseModel
 
 from service.errors import SetupError
-from service.models.registry import load_bundles
 from service.settings import Settings, load_settings, unknown_variables
 from tests.support.proxy import Proxy
 
@@ -53,13 +52,6 @@ def test_a_bad_setting_is_named_without_its_value(load, text, named):
     with pytest.raises(SetupError, match=named) as raised:
         load(text)
     assert "hunter2" not in str(raised.value)
-
-
-def test_a_route_to_a_model_without_a_bundle_stops_the_start(load, invented_bundle):
-    text = "upstream = 'http://127.0.0.1:1'\nworker_secret = 's'\nstreams.route_to = 'careful'"
-    load_bundles(load(text))  # the embedded model reads for any model
-    with pytest.raises(SetupError, match="careful, which has no bundle"):
-        load_bundles(load(text, bundle=[invented_bundle]))
 
 
 def test_the_reference_lists_every_setting():

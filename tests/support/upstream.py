@@ -55,6 +55,8 @@ class Upstream:
     def __init__(self, models=(invented.MODEL,)):
         self.models = list(models)
         self.weights = "first"
+        self.entries = {}  # more of /v1/models, by name; `weights` in one are its own
+        self.compared = []  # the model of each request for a reference prompt
         self.script = Script()
         self.seen = []
         self.port = free_port()
@@ -110,6 +112,8 @@ class Upstream:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
             data = [{"id": name, "object": "model"} for name in self.models]
+            data = [{"root": f"/models/{entry['id']}"} | entry for entry in data]
+            data += [{"id": name} | entry for name, entry in self.entries.items()]
             return web.json_response({"object": "list", "data": data})
         if request.path == "/persist3/info":
             return web.json_response(self._info())
@@ -120,6 +124,7 @@ class Upstream:
             self.seen.append(seen)
             return web.json_response({"echo": request.path})
         if call.conversations[0] in PROMPTS:
+            self.compared.append(call.model)
             return await self._answer(request, call, Script())
         self.seen.append(seen)
         try:
@@ -173,7 +178,8 @@ class Upstream:
         return response
 
     def _states(self, call, layers, fault):
-        bits = invented.states_of(call.conversations, layers, self.weights).bits
+        weights = self.entries.get(call.model, {}).get("weights", self.weights)
+        bits = invented.states_of(call.conversations, layers, weights).bits
         if fault == "nan":
             bits[0, 0, 0] = 0x7FC0
         if fault == "narrow":

@@ -55,7 +55,7 @@ def test_a_sound_deployment_has_only_its_risks_named(doctor, server):
         ({"upstream_key": WRONG_KEY}, "upstream", "PERSIST3_UPSTREAM_KEY"),
         ({"worker_secret": ""}, "add-on", "PERSIST3_WORKER_SECRET"),
         ({"bundle": __file__}, "bundle", "persist3 calibrate"),
-        ({"streams__route_to": "careful"}, "bundle", "careful, which has no bundle"),
+        ({"streams__route_to": "careful"}, "route", "careful, which has no bundle"),
         ({"redis": "redis://127.0.0.1:{port}"}, "store", "--redis"),
         ({"data_dir": __file__}, "store", "data"),
         (
@@ -78,6 +78,21 @@ def test_a_fault_comes_with_its_remedy(doctor, changed, part, remedy):
 def test_other_weights_get_the_command_for_a_new_bundle(doctor, server):
     server.weights = "second"
     assert f"--backend vllm --model {MODEL}" in doctor()["fault", "model"]
+
+
+def test_adapters_are_compared_and_a_route_needs_one_that_matches(doctor, server):
+    server.entries = {"near": {"parent": MODEL}, "far": {"parent": MODEL, "weights": "second"}}
+    lines = doctor(streams__route_to="near")
+    assert "near matches too" in lines["ok", "model"]
+    assert "near, which is served" in lines["ok", "route"]
+    assert "--model far" in lines["warning", "model"]
+    assert "refused" not in lines["warning", "upstream"]
+    assert "--lora-modules far=" in doctor(streams__route_to="far")["fault", "route"]
+
+
+def test_a_bundle_for_the_last_token_has_its_limits_named(doctor):
+    warning = doctor()["warning", "model"]
+    assert all(lack in warning for lack in ("last token", "no stretch", "no harmful reply"))
 
 
 def test_one_fault_hides_no_other(doctor):
