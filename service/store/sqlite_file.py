@@ -203,7 +203,7 @@ class SqliteFile:
         if not self._path.exists():
             _create(self._path)
         connection = sqlite3.connect(
-            self._path, self._deadline, isolation_level=None, check_same_thread=False
+            self._path, timeout=self._deadline, isolation_level=None, check_same_thread=False
         )
         try:
             check_format(connection.execute("PRAGMA user_version").fetchone()[0])
