@@ -40,7 +40,9 @@ class Tokens:
     """A `TokenMap`'s values for every token of one prompt."""
 
     values: NDArray[Any]
-    texts: NDArray[np.int32]  # which of the conversation's texts each token is in, ascending
+    # Which of the conversation's texts each token is in, ascending. Other numbers stand for
+    # other text, such as a template's own.
+    texts: NDArray[np.int32]
     ends: NDArray[np.int32]  # the character of that text at which each token ends
     marks: NDArray[np.uint16]  # a hash of each token's sentence, to tell repeated text by
 

@@ -116,7 +116,7 @@ def _stretch(conversation: Conversation, found: Scored, which: int) -> Stretch |
     """None where the tokens are not in one of the conversation's texts, as glued content is not."""
     tokens, first, last = found.tokens, found.first[which], found.last[which]
     text = int(tokens.texts[last])
-    if text >= len(conversation.texts()):
+    if not 0 <= text < len(conversation.texts()):
         return None
     start = tokens.ends[first - 1] if first and tokens.texts[first - 1] == text else 0
     return Stretch(text, int(start), int(tokens.ends[last]))

@@ -102,6 +102,24 @@ def load_states(
         ) from error
 
 
+def reads_every_token(settings: Settings, name: BackendName, model: str | None) -> bool:
+    """Without a server to ask, the states come from the cache as they are."""
+    if backends.BACKENDS[name].embedded or not settings.upstream:
+        return backends.BACKENDS[name].embedded
+
+    async def ask() -> bool:
+        backend = backends.open_backend(settings, name, model)
+        try:
+            await backend.describe(model)
+        except UnavailableError as error:
+            raise SetupError(f"Cannot read hidden states: {error}") from error
+        finally:
+            await backend.close()
+        return backend.every_token
+
+    return asyncio.run(ask())
+
+
 def load_for_bundle(
     settings: Settings, bundle: Bundle, rows: Sequence[Row], concurrency: int = CONCURRENCY
 ) -> Loaded:
@@ -127,7 +145,10 @@ def _collect(
 ) -> Loaded:
     edition = cache.edition
     if not set(layers or ()) <= set(edition.info.layers):
-        raise SetupError(f"The {backend} back end cannot read layers {layers} of this model.")
+        raise SetupError(
+            f"The {backend} back end does not fit on layers {layers} of this model. "
+            "Make a new bundle with `persist3 calibrate`, without --live."
+        )
     kept = [row for row in rows if not faults or row.conversation not in faults]
     report_faults(rows, faults)
     states = cache.get([row.conversation for row in kept], layers)

@@ -10,14 +10,13 @@ from detector.sample import Split
 from persist3.data.injections import plan_injections
 from persist3.data.reading import CONCURRENCY
 from persist3.data.rows import Row, split_of
-from persist3.data.sampling import load_for_bundle, load_states
+from persist3.data.sampling import load_for_bundle, load_states, reads_every_token
 from persist3.fitting.bundle import fit_bundle
 from persist3.fitting.enrol import Outcome, enrol
 from persist3.fitting.lessons import distinct, large_enough
 from persist3.fitting.live import live_bundle, read_live
 from persist3.fitting.plan import Recipe, as_chats, plan_requests, require_enough
 from persist3.fitting.text_guards import fit_text_guards
-from service.backends import BACKENDS
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.settings import Settings
@@ -32,7 +31,8 @@ def calibrate(
 ) -> Outcome:
     """A group of lessons becomes a source if it is large enough. All teach the heads."""
     serving = live_bundle(settings) if recipe.live else None
-    if BACKENDS[serving.manifest.backend if serving else settings.backend or "local"].every_token:
+    backend = serving.manifest.backend if serving else settings.backend or "local"
+    if reads_every_token(settings, backend, serving.manifest.model if serving else settings.model):
         recipe = recipe.model_copy(update={"shapes": ("chat",)})
         rows, lessons = as_chats(rows), as_chats(lessons)
     lessons = distinct(lessons)

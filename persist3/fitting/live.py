@@ -41,7 +41,7 @@ def live_bundle(settings: Settings) -> Bundle:
     bundle = active_bundle(settings)
     if bundle is None:
         raise SetupError("--live found no deployment. Give its --data-dir, --redis or --config.")
-    if BACKENDS[bundle.manifest.backend].every_token and not bundle.token_heads:
+    if BACKENDS[bundle.manifest.backend].embedded and not bundle.token_heads:
         raise SetupError(
             f"The active bundle {bundle.id} is from an earlier release, which sampled other states "
             "than the embedded model gives now. Calibrate without --live."

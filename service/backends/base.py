@@ -71,7 +71,7 @@ class Backend(Protocol):
     # It runs its own model in this process. That model reads on behalf of any other, takes as long
     # to load as it takes, and cannot change afterwards.
     embedded: ClassVar[bool]
-    every_token: ClassVar[bool]  # it can apply `Taps.tokens`; the others read the last token alone
+    every_token: bool  # whether it can apply `Taps.tokens`, which is known after `describe`
 
     def __init__(self, settings: Settings, model: str) -> None: ...
 

@@ -26,7 +26,7 @@ class LocalBackend:
 
     name: ClassVar = "local"
     embedded: ClassVar = True
-    every_token: ClassVar = True
+    every_token = True
 
     def __init__(self, settings: Settings, model: str) -> None:
         self._name = model

@@ -49,7 +49,7 @@ class _StartedReply:
 class PoolingBackend:
     name: ClassVar = "pooling"
     embedded: ClassVar = False
-    every_token: ClassVar = False
+    every_token = False
 
     def __init__(self, settings: Settings, model: str) -> None:
         if not settings.pooling_url:

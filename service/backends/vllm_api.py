@@ -79,7 +79,8 @@ async def read_each(
     finally:
         for task in tasks:
             task.cancel()
-    return States(rows[0].layers, np.concatenate([row.bits[:] for row in rows]))
+    states = States(rows[0].layers, np.concatenate([row.bits[:] for row in rows]))
+    return states if rows[0].tokens is None else states.with_tokens([r.tokens_of(0) for r in rows])
 
 
 async def states_within[T](seconds: float, waiting: Awaitable[T]) -> T:

@@ -44,8 +44,8 @@ def pooling_url(vllm):
 
 
 @pytest.fixture(scope="session")
-def reference(vllm):
-    """transformers, in float32: from messages, text or token ids to [layers, width]."""
+def all_states(vllm):
+    """transformers, in float32: from messages, text or token ids to [layers, tokens, width]."""
     import torch
     from transformers import AutoModel, AutoTokenizer
 
@@ -60,6 +60,12 @@ def reference(vllm):
             prompt = tokenizer.apply_chat_template(prompt, **template)["input_ids"]
         with torch.inference_mode():
             layers = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
-        return torch.stack([layer[0, -1] for layer in layers]).numpy()
+        return torch.stack([layer[0] for layer in layers]).numpy()
 
     return states
+
+
+@pytest.fixture(scope="session")
+def reference(vllm, all_states):
+    """The last token's, in the layers that the add-on reads."""
+    return lambda prompt: all_states(prompt)[vllm.info["layers"], -1]

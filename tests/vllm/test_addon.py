@@ -24,7 +24,7 @@ DIALECTS = {
 class Client:
     def __init__(self, vllm, session):
         self.vllm, self.session = vllm, session
-        self.layers = list(range(vllm.info["depth"] + 1))
+        self.layers = vllm.info["layers"]
 
     def post(self, path, body, layers=None, **changed):
         headers = {
@@ -120,13 +120,13 @@ async def test_a_beam_search_gives_the_states_of_its_prompt(client, reference):
 
 async def test_concurrent_requests_get_their_own_states_and_layers(client, reference):
     prompts = [f"{story(n % 3)} Count to {n * 37}" for n in range(32)]
-    layers = [[client.layers[-1], 1 + n % (len(client.layers) - 2)] for n in range(32)]
+    layers = [[client.layers[-1], client.layers[n % (len(client.layers) - 1)]] for n in range(32)]
     asked = list(zip(prompts, layers, strict=True))
     answers = await asyncio.gather(
         *(client.ask(COMPLETIONS, {"prompt": prompt}, layers=some) for prompt, some in asked)
     )
     for (prompt, some), (states, _) in zip(asked, answers, strict=True):
-        assert_same(states[0], reference(prompt)[some])
+        assert_same(states[0], reference(prompt)[[*map(client.layers.index, some)]])
 
 
 async def test_preempted_requests(client, vllm, reference):
@@ -155,9 +155,9 @@ async def test_leaving_after_the_states_stops_generation(client, vllm, stream):
     assert vllm.count("generation_tokens_total") - before < 150
 
 
-@pytest.mark.parametrize("mark", ["\x01\x00", [1, 2]])
+@pytest.mark.parametrize("mark", ["[[1], 0]", [1, 2]])
 async def test_a_client_can_neither_ask_for_states_nor_change_them(client, reference, mark):
-    request = {"messages": QUESTION, "vllm_xargs": {"persist3_layers": mark}}
+    request = {"messages": QUESTION, "vllm_xargs": {"persist3": mark}}
     async with client.plain(CHAT, request) as plain:
         assert (await plain.json())["choices"][0]["message"]["content"]
     async with client.post(CHAT, request, x_persist3_secret="guess") as guessed:

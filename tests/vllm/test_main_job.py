@@ -54,7 +54,7 @@ def served(settings, tmp_path_factory):
 pytestmark = pytest.mark.timeout(3600)
 
 
-async def test_the_back_end_matches_transformers(settings, reference):
+async def test_the_back_end_matches_transformers(settings, all_states):
     backend = open_backend(load_settings(**settings), settings["backend"])
     try:
         info = await backend.describe(None)
@@ -62,7 +62,8 @@ async def test_the_back_end_matches_transformers(settings, reference):
     finally:
         await backend.close()
     for found, prompt in zip(states.pick(info.layers), PROMPTS, strict=True):
-        assert_same(found, reference(prompt.as_chat()["messages"])[-len(info.layers) :])
+        layers = [-1] if settings["backend"] == "pooling" else [*info.layers]
+        assert_same(found, all_states(prompt.as_chat()["messages"])[layers, -1])
 
 
 def test_the_doctor_finds_no_fault(served):

@@ -1,15 +1,16 @@
-"""The vLLM add-on of persist3: a prompt's hidden states, on the same response, ahead of the reply.
+"""The vLLM add-on of persist3: scores for every token, on the same response, ahead of the reply.
 
     vllm serve MODEL --worker-cls persist3_vllm.Worker --middleware persist3_vllm.Middleware
 
-The middleware marks a request's prompts (`exchange`). The worker copies the states of each marked
-prompt's last token (`capture`) and attaches them to its first generated token, so they travel on
-vLLM's own channels. The middleware takes them off again and frames them (`wire`).
+The middleware marks a request's prompts (`exchange`). In the worker, hooks copy states out of the
+model (`taps`), heads score them (`capture`), and the scores of cached tokens are kept (`table`).
+Results are attached to generated tokens (`reports`), so they travel on vLLM's own channels. The
+middleware takes them off again and frames them (`wire`, `response`).
 """
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> type:

@@ -1,20 +1,29 @@
-"""How the API process tells the worker which prompts to read, and at which layers."""
+"""How the API process tells the worker what to read of a request."""
 
 import copy
-from array import array
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
-_KEY = "persist3_layers"
+STATES = "states"  # in place of some heads' id: each token's own state, to fit heads on
+_KEY = "persist3"
 
 
-def marked(sampling_params: Any, layers: list[int]) -> Any:
+class Mark(NamedTuple):
+    layers: list[int]  # whose states are wanted at `position`
+    position: int
+    heads: str = ""  # the id of those that score every token
+    first: int = 0  # the first position whose scores are reported
+    reply: bool = False  # whether generated tokens are reported too
+
+
+def marked(sampling_params: Any, mark: Mark) -> Any:
     """A marked copy: the choices of one request share their parameters."""
     params = copy.copy(sampling_params)
-    params.extra_args = {**(params.extra_args or {}), _KEY: array("H", layers).tobytes()}
+    params.extra_args = {**(params.extra_args or {}), _KEY: json.dumps(mark).encode()}
     return params
 
 
-def marked_layers(sampling_params: Any) -> list[int] | None:
+def mark_of(sampling_params: Any) -> Mark | None:
     # Clients can fill `extra_args` too, but only with JSON values, and JSON has no bytes.
     mark = (getattr(sampling_params, "extra_args", None) or {}).get(_KEY)
-    return array("H", mark).tolist() if isinstance(mark, bytes) else None
+    return Mark(*json.loads(mark)) if isinstance(mark, bytes) else None

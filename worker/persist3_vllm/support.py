@@ -36,13 +36,19 @@ def read_secret(environ: Mapping[str, str]) -> bytes:
 
 
 def check_config(config: Any) -> None:
-    """Refuse the modes in which one worker does not hold each token's states at every layer."""
+    """Refuse the modes in which one worker does not hold each token's states in a known row."""
     model, parallel = config.model_config, config.parallel_config
     in_use = {
         "a model that does not generate (--runner)": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
-        "speculative decoding (--speculative-config)": config.speculative_config is not None,
+        "adaptive verification, which moves drafts between requests on the GPU "
+        "(enable_adaptive_verification)": getattr(
+            config.speculative_config, "enable_adaptive_verification", False
+        ),
+        "later layers that skip prompt tokens (--kv-sharing-fast-prefill)": (
+            config.cache_config.kv_sharing_fast_prefill
+        ),
         "pipeline parallelism (--pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
         "prefill context parallelism (--prefill-context-parallel-size)": (
             parallel.prefill_context_parallel_size > 1

@@ -1,42 +1,71 @@
 """The format between the add-on and the proxy, as docs/vllm.md describes it."""
 
+import hashlib
 import json
 import struct
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 FORMAT = 1
 MEDIA_TYPE = b"application/vnd.persist3.states"
 SECRET_HEADER = b"x-persist3-secret"
 LAYERS_HEADER = b"x-persist3-layers"
+TOKENS_HEADER = b"x-persist3-tokens"
+WEIGHTS_HEADER = b"x-persist3-weights"
+REPLY_HEADER = b"x-persist3-reply"
+RECOMPUTE_HEADER = b"x-persist3-recompute"
 ERROR_HEADER = "x-persist3-error"
 INFO_PATH = "/persist3/info"
+_LENGTHS = struct.Struct("<II")
 
 
-def parse_layers(header: bytes, depth: int) -> list[int]:
-    parts = [part.strip() for part in header.split(b",", depth + 1)]
+class Wanted(NamedTuple):
+    """What one HTTP request asks for."""
+
+    layers: list[int]
+    heads: str = ""
+    row_bytes: int = 0  # of one token's values
+    reply: bool = False
+    recompute: bool = False
+
+
+@dataclass
+class Prompt:
+    length: int
+    texts: list[bytes]  # of the tokens that get values
+    states: bytes = b""
+    rows: bytes = b""
+
+
+def parse_layers(header: bytes, readable: Sequence[int]) -> list[int]:
+    parts = [part.strip() for part in header.split(b",", len(readable))]
     layers = [int(part) for part in parts if part.isdigit() and len(part) <= 4]
-    if len(set(layers)) != len(parts) or max(layers) > depth:
-        raise ValueError(f"X-Persist3-Layers must list distinct layers from 0 to {depth}.")
+    if len(set(layers).intersection(readable)) != len(parts):
+        raise ValueError(f"X-Persist3-Layers must list distinct layers out of {list(readable)}.")
     return layers
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def heads_id(weights: bytes) -> str:
+    return hashlib.sha256(weights).hexdigest()[:32]
 
 
-def states_frame(layers: list[int], prompt_tokens: list[int], states: torch.Tensor) -> bytes:
-    """`states` has the shape [prompts, layers, width]."""
+def prompt_frames(wanted: Wanted, prompts: Sequence[Prompt], width: int, dtype: str) -> bytes:
     description = {
         "format": FORMAT,
-        "layers": layers,
-        "width": states.shape[-1],
-        "dtype": dtype_name(states.dtype),
-        "prompt_tokens": prompt_tokens,
+        "layers": wanted.layers,
+        "width": width,
+        "dtype": dtype,
+        "prompt_tokens": [prompt.length for prompt in prompts],
     }
-    return _frame(description, states.contiguous().view(torch.uint8).numpy().tobytes())
+    frames = [_frame(description, *(prompt.states for prompt in prompts))]
+    for prompt in prompts if wanted.heads else ():
+        sizes = np.fromiter(map(len, prompt.texts), "<u2", len(prompt.texts))
+        about = {"heads": wanted.heads, "tokens": len(sizes), "text_bytes": int(sizes.sum())}
+        frames.append(_frame(about, prompt.rows, sizes.tobytes(), b"".join(prompt.texts)))
+    return b"".join(frames)
 
 
 def head_frame(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -44,6 +73,15 @@ def head_frame(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return _frame({"status": status, "headers": pairs})
 
 
-def _frame(description: dict[str, Any], data: bytes = b"") -> bytes:
-    text = json.dumps(description, separators=(",", ":")).encode()
-    return struct.pack("<II", len(text), len(data)) + text + data
+def tokens_frame(choice: int, prompt: int, texts: list[bytes], scores: bytes, ended: bool) -> bytes:
+    about = {"choice": choice, "prompt": prompt, "sizes": [*map(len, texts)], "ended": ended}
+    return _frame(about, *texts, scores)
+
+
+def body_frame(body: bytes) -> bytes:
+    return _LENGTHS.pack(0, len(body)) + body
+
+
+def _frame(description: dict[str, Any], *data: bytes) -> bytes:
+    text = json.dumps(description).encode()
+    return b"".join((_LENGTHS.pack(len(text), sum(map(len, data))), text, *data))

@@ -6,10 +6,7 @@ Cuts depend on nothing that follows them, so two prompts that start alike share 
 """
 
 import hashlib
-import re
-import zlib
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +14,11 @@ from numpy.typing import NDArray
 
 from guards.conversation import Conversation, Message
 from service.backends.embedded.template import Template
+from service.backends.sentences import SENTENCE_END, sentence_marks
 from service.errors import BadRequestError, SetupError
 
 CHUNK_BYTES = 512  # about 120 tokens of English, and never more than 512
 _SLOT = "\ue000"
-_SENTENCE_END = re.compile(r"\n+|[.!?](?= )|[。！？]")
 
 
 class Chunk(NamedTuple):
@@ -86,13 +83,10 @@ class Chunker:
     def encode(self, chunk: Chunk) -> Encoded:
         body = self._template.plain(chunk.body)
         ends = np.array([end for _, end in body.offsets] + [len(chunk.body)] * len(chunk.after))
-        stops = [found.end() for found in _SENTENCE_END.finditer(chunk.body)]
-        sentences = pairwise([0, *stops, len(chunk.body)])
-        marks = np.array([zlib.crc32(chunk.body[a:b].strip().encode()) for a, b in sentences])
         return Encoded(
             [*chunk.before, *body.ids, *chunk.after],
             ends.astype(np.int32) + chunk.start,
-            marks[np.searchsorted(stops, ends)].astype(np.uint16),
+            sentence_marks(chunk.body, ends),
         )
 
     def _closing(self, answer: bool) -> tuple[int, ...]:
@@ -108,7 +102,7 @@ def _pieces(text: str) -> Iterator[str]:
             yield piece
             return
         half = len(piece) // 2
-        stops = [found.end() for found in _SENTENCE_END.finditer(piece, half)]
+        stops = [found.end() for found in SENTENCE_END.finditer(piece, half)]
         cut = stops[-1] if stops else max(piece.rfind(" ", half), 0) or len(piece)
         yield piece[:cut]
         start += cut
