@@ -42,7 +42,7 @@ def aligned(
         values,
         places[owner].astype(np.int32),
         np.minimum(np.maximum(ends - origins[owner], 0), lengths[owner]).astype(np.int32),
-        sentence_marks(text, ends, origins[1:].clip(0, len(text)).tolist()),
+        sentence_marks(text, ends, origins.clip(0, len(text)).tolist()),
     )
     return tokens if (places[1:] >= 0).all() else tokens.take(tokens.texts.argsort(kind="stable"))
 

@@ -98,9 +98,8 @@ async def test_chunks_then_a_prefix_hit_that_reaches_into_the_reply(scorer, vllm
 async def test_a_cache_that_was_warmed_by_an_unmarked_request(scorer, vllm):
     request = {"model": vllm.model, "prompt": some_tokens(300), "max_tokens": 1}
     headers = {"authorization": f"Bearer {vllm.key}"}
-    httpx.post(
-        vllm.url + COMPLETIONS, json=request, headers=headers, timeout=120
-    ).raise_for_status()
+    async with httpx.AsyncClient(headers=headers, timeout=120) as client:
+        (await client.post(vllm.url + COMPLETIONS, json=request)).raise_for_status()
     await scorer.complete(request["prompt"])
 
 

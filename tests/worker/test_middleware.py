@@ -6,11 +6,16 @@ import json
 import sys
 from types import SimpleNamespace as Bag
 
+import numpy as np
 import pytest
 import torch
-from persist3_vllm.marks import marked_layers
+from persist3_vllm import wire
+from persist3_vllm.heads import in_bytes
+from persist3_vllm.marks import STATES, mark_of
 from persist3_vllm.middleware import Middleware
+from persist3_vllm.reports import Report
 from persist3_vllm.support import Unsupported
+from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
 from service.backends import frames
@@ -18,10 +23,17 @@ from service.backends import frames
 SECRET = "s" * 16
 ASKING = {"x-persist3-secret": SECRET, "x-persist3-layers": "3, 1"}
 DEPTH, WIDTH = 3, 2
+WEIGHTS = bytes(4 * (WIDTH + 1))
+HEADS = wire.heads_id(WEIGHTS)
+SCORING = ASKING | {"x-persist3-tokens": f"2 {HEADS}"}
+VOCABULARY = [b"<think>", b"</think>", b"\n", *(b" %d" % n for n in range(3, 50))]
 
 
 class Engine:
-    """A prompt's state at a layer is (its first token, the layer). Long prompts take longer."""
+    """A prompt's state at a layer is (its first token, the layer), and a score is its position.
+
+    Long prompts take longer.
+    """
 
     def __init__(self):
         self.model_config = Bag(
@@ -29,30 +41,59 @@ class Engine:
             dtype=torch.bfloat16,
             get_total_num_hidden_layers=lambda: DEPTH,
             get_hidden_size=lambda: WIDTH,
+            get_vocab_size=lambda: len(VOCABULARY),
         )
-        self.output_processor = Bag(add_request=lambda *_: None, process_outputs=self.process)
-        self.has_worker = True
-        self.marked = []
+        self.vllm_config = Bag(parallel_config=Bag(worker_cls="persist3_vllm.Worker"))
+        self.output_processor = Bag(
+            add_request=lambda *_: None, process_outputs=self.process, request_states=set()
+        )
+        self.state = lambda token, layer: [token, layer]
+        self.damage = lambda report: report
+        self.recomputes = ""
+        self.requests, self.sent = [], []
         self.numbers = itertools.count()
+
+    def get_tokenizer(self):
+        return Bag(encode=lambda text: [9, 8])
+
+    async def collective_rpc(self, name, args=()):
+        self.sent.append(args)
+        return [{"recomputes": self.recomputes, "buffer_bytes": 1}]
 
     def process(self, outputs):
         assert all(output.pooling_output is None for output in outputs)
 
-    async def run(self, tokens, choice=0):
+    async def run(self, tokens, choice=0, steps=([4],), salt=None, media=None):
         request = Bag(
             request_id=str(next(self.numbers)),
             prompt_token_ids=tokens,
-            sampling_params=Bag(extra_args=None),
+            sampling_params=Bag(extra_args=None, skip_reading_prefix_cache=False),
+            cache_salt=salt,
+            mm_features=media,
         )
         self.output_processor.add_request(request, None, None, choice, None)
+        self.output_processor.request_states.add(request.request_id)
+        self.requests.append(request)
         await asyncio.sleep(len(tokens) / 1000)
-        states = None
-        if (layers := marked_layers(request.sampling_params)) and self.has_worker:
-            self.marked.append(tokens)
-            states = torch.tensor([[tokens[0], layer] for layer in layers], dtype=torch.bfloat16)
-        for _ in range(2):  # again, as after a preemption
-            output = Bag(request_id=request.request_id, pooling_output=states)
+        mark, length = mark_of(request.sampling_params), len(tokens)
+        for number, new in enumerate(steps, 1):
+            length += len(new)
+            packed = None
+            # Each report starts from the beginning, as one does after a preemption.
+            if report := mark and self.damage(self.report(mark, tokens[0], length - 1)):
+                packed = torch.frombuffer(bytearray(report.pack()[2]), dtype=torch.uint8)
+            if number == len(steps):
+                self.output_processor.request_states.remove(request.request_id)
+            output = Bag(request_id=request.request_id, pooling_output=packed, new_token_ids=new)
             self.output_processor.process_outputs([output])
+            await asyncio.sleep(0)
+
+    def report(self, mark, token, end):
+        states = torch.tensor([self.state(token, n) for n in mark.layers], dtype=torch.bfloat16)
+        rows = np.arange(mark.first, end if mark.heads else 0, dtype="f4")
+        if mark.heads == STATES:
+            rows = in_bytes(torch.tensor([[token, 2]] * end)).numpy()
+        return Report(mark.first, states.view(torch.int16).numpy().tobytes(), rows.tobytes())
 
     async def generate(self, prompt, params, request_id):
         yield await self.run(prompt["prompt_token_ids"])
@@ -66,6 +107,7 @@ class Server:
 
     async def app(self, scope, receive, send):
         if scope["type"] == "http":
+            self.body = await Request(scope, receive).body()
             await (await scope["handler"]())(scope, receive, send)
 
     async def start(self):
@@ -74,9 +116,10 @@ class Server:
 
         scope = {"type": "lifespan", "app": Bag(state=Bag(engine_client=self.engine))}
         await self.middleware(scope, lambda: asyncio.sleep(0), send)
-        self.engine.marked.clear()
+        self.engine.requests.clear()
+        self.engine.sent.clear()
 
-    async def call(self, handler, headers=ASKING, path="/v1/completions"):
+    async def call(self, handler, headers=ASKING, path="/v1/completions", body=b"{}"):
         """Returns as soon as the response starts."""
         answer = Bag(body=asyncio.StreamReader())
         started = asyncio.Event()
@@ -92,14 +135,18 @@ class Server:
 
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         scope = {"type": "http", "path": path, "headers": pairs, "handler": handler}
-        answer.task = asyncio.create_task(self.middleware(scope, asyncio.Event().wait, send))
+        received = asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": body})
+        answer.task = asyncio.create_task(self.middleware(scope, received.get, send))
         await asyncio.wait_for(started.wait(), 5)
         return answer
 
-    def streaming(self, *prompts, choices=1):
+    def streaming(self, *prompts, choices=1, **more):
         async def events():
             yield b"created;"
-            await asyncio.gather(*(self.engine.run(p, n) for p in prompts for n in range(choices)))
+            await asyncio.gather(
+                *(self.engine.run(p, n, **more) for p in prompts for n in range(choices))
+            )
             yield b"done"
 
         async def handler():
@@ -112,6 +159,8 @@ class Server:
 def unstarted(monkeypatch):
     monkeypatch.setenv("PERSIST3_WORKER_SECRET", SECRET)
     monkeypatch.setitem(sys.modules, "vllm", Bag(__version__="0.32.0", SamplingParams=Bag))
+    info = Bag(from_huggingface=lambda _: Bag(decoded_vocab=VOCABULARY))
+    monkeypatch.setitem(sys.modules, "xgrammar", Bag(TokenizerInfo=info))
     return Server()
 
 
@@ -139,7 +188,6 @@ async def test_a_list_gets_states_in_its_own_order_once_for_all_choices(server):
     status, headers = await frames.read_head(answer.body)
     assert (status, dict(headers)[b"content-type"]) == (200, b"text/event-stream; charset=utf-8")
     assert await answer.body.read() == b"created;done"
-    assert len(server.engine.marked) == 2
 
 
 async def test_states_of_an_unstreamed_reply_come_before_it_is_written(server):
@@ -162,7 +210,7 @@ async def test_concurrent_requests_get_their_own_states_and_leave_nothing_behind
     for n, answer in enumerate(await asyncio.gather(*calls)):
         assert await states_of(answer) == [[[n, 3], [n, 1]]]
         await answer.task
-    assert not server.middleware._exchanges._waiting
+    assert not server.middleware._engine.exchanges._sequences
 
 
 async def test_the_later_steps_of_a_beam_search_are_not_prompts(server):
@@ -174,13 +222,12 @@ async def test_the_later_steps_of_a_beam_search_are_not_prompts(server):
     answer = await server.call(handler)
     await answer.task
     assert await states_of(answer) == [[[5, 3], [5, 1]]]
-    assert server.engine.marked == [[5]]
 
 
 async def test_a_request_without_the_headers_is_untouched(server):
     answer = await server.call(server.streaming([5]), headers={})
     assert await answer.body.read() == b"created;done"
-    assert not server.engine.marked
+    assert mark_of(server.engine.requests[0].sampling_params) is None
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/persist3/info"])
@@ -190,11 +237,11 @@ async def test_nothing_is_given_without_the_secret(server, path, secret):
     assert (answer.status, answer.headers[b"x-persist3-error"]) == (403, b"secret")
 
 
-@pytest.mark.parametrize("layers", ["", "4", "-1", "1,1", "1,,2", "1.0", "²", "9" * 5000])
+@pytest.mark.parametrize("layers", ["", "0", "4", "-1", "1,1", "1,,2", "1.0", "²", "9" * 5000])
 async def test_bad_layers_are_refused(server, layers):
     answer = await server.call(None, {**ASKING, "x-persist3-layers": layers})
     assert answer.status == 400
-    assert b"from 0 to 3" in await answer.body.read()
+    assert b"out of [1, 2, 3]" in await answer.body.read()
 
 
 async def test_the_model_is_described(server):
@@ -233,17 +280,136 @@ async def test_missing_states_fail_that_request_at_once_and_stop_it(server):
         finally:
             stopped.set()
 
-    server.engine.has_worker = False
+    server.engine.damage = lambda report: None
     assert (await server.call(endless)).status == 500
     await asyncio.wait_for(stopped.wait(), 5)
-    server.engine.has_worker = True
+    server.engine.damage = lambda report: report
     assert await states_of(await server.call(server.streaming([5])))
 
 
 async def test_start_fails_without_the_worker(unstarted):
-    unstarted.engine.has_worker = False
+    unstarted.engine.vllm_config.parallel_config.worker_cls = "auto"
     with pytest.raises(Unsupported):
         await unstarted.start()
     [message] = unstarted.lifespan
     assert message["type"] == "lifespan.startup.failed"
     assert "--worker-cls persist3_vllm.Worker" in message["message"]
+
+
+@pytest.mark.parametrize(
+    ("state", "why"),
+    [
+        (lambda token, layer: [token, np.nan if layer == 1 else layer], "pass through every tap"),
+        (lambda token, layer: [token, -layer], "other states"),  # than the tokens' own
+        (lambda token, layer: [token, 2] if layer > 1 else [-2, token], "other states"),
+    ],
+)
+async def test_start_fails_if_the_taps_do_not_read_the_residual_stream(unstarted, state, why):
+    unstarted.engine.state = state
+    with pytest.raises(Unsupported, match=why):
+        await unstarted.start()
+
+
+async def scoring(server, handler, **more):
+    """With the weights, as the proxy sends a request after a 409."""
+    headers = SCORING | {f"x-persist3-{name}": value for name, value in more.items()}
+    headers["x-persist3-weights"] = str(len(WEIGHTS))
+    return await server.call(handler, headers, body=WEIGHTS + b"{}")
+
+
+async def tokens_of(answer):
+    await states_of(answer)
+    return await frames.read_tokens(answer.body, HEADS, np.dtype(("<f4", (1,))))
+
+
+async def test_unknown_heads_are_asked_for_and_reach_the_workers_once(server):
+    answer = await server.call(None, SCORING)
+    assert (answer.status, answer.headers[b"x-persist3-error"]) == (409, b"heads")
+    for _ in range(2):
+        assert await tokens_of(await scoring(server, server.streaming([7, 8])))
+        assert server.body == b"{}"
+    found = await tokens_of(await server.call(server.streaming([7, 10]), SCORING))
+    assert (found.text, found.sizes.tolist(), found.values.tolist()) == (
+        b" 7 10",
+        [2, 3],
+        [[0], [1]],
+    )
+    assert server.engine.sent == [(HEADS, WEIGHTS)]
+
+
+@pytest.mark.parametrize("size", ["", "0", "5", "-1"])
+async def test_bad_weights_are_refused(server, size):
+    answer = await server.call(None, SCORING | {"x-persist3-weights": size}, body=WEIGHTS)
+    assert (answer.status, server.engine.sent) == (400, [])
+
+
+async def test_only_requests_with_the_same_heads_and_salt_share_cached_blocks(server):
+    for salt in (None, None, "mine"):
+        await (await scoring(server, server.streaming([7], choices=2, salt=salt))).task
+    other = bytes(2 * len(WEIGHTS))
+    headers = {"x-persist3-tokens": f"2 {wire.heads_id(other)}", "x-persist3-weights": "24"}
+    await (await server.call(server.streaming([7]), ASKING | headers, body=other)).task
+    salts = [request.cache_salt for request in server.engine.requests]
+    assert [salts.index(salt) for salt in salts] == [0, 0, 0, 0, 4, 4, 6]
+    assert not {None, "mine"} & set(salts)
+
+
+async def test_without_a_table_nothing_comes_from_a_cache_and_the_log_says_why(unstarted, caplog):
+    unstarted.engine.recomputes = "of a connector"
+    await unstarted.start()
+    await (await scoring(unstarted, unstarted.streaming([7], choices=2))).task
+    one, two = unstarted.engine.requests
+    assert one.cache_salt != two.cache_salt
+    assert one.sampling_params.skip_reading_prefix_cache
+    assert "will not use the prefix cache, since of a connector" in caplog.text
+
+
+@pytest.mark.parametrize("rows", [bytes(4), bytes(4) + b"\xff" * 4])
+async def test_a_missing_score_fails_the_request(server, rows):
+    server.engine.damage = lambda report: report._replace(rows=rows)
+    answer = await scoring(server, server.streaming([7, 8]))
+    assert (answer.status, answer.headers[b"x-persist3-error"]) == (500, b"states")
+
+
+@pytest.mark.parametrize("ending", [[], [0, 2], [0, 2, 2, 1, 2, 2], [1]])
+async def test_a_prompt_is_read_up_to_its_switch_for_reasoning(server, ending):
+    found = await tokens_of(await scoring(server, server.streaming([7, 0, 8, 2, *ending])))
+    assert found.text == b" 7<think> 8\n"
+    assert mark_of(server.engine.requests[0].sampling_params).position == 3
+
+
+async def test_an_images_tokens_have_no_text(server):
+    media = [Bag(mm_position=Bag(offset=1, length=2))]
+    found = await tokens_of(await scoring(server, server.streaming([7, 9, 9, 8], media=media)))
+    assert found.sizes.tolist() == [2, 0, 0, 2]
+
+
+async def test_a_replys_tokens_come_before_its_bytes_and_their_scores_a_token_later(server):
+    steps = [4], [5, 6], [7]
+    answer = await scoring(server, server.streaming([7, 8], choices=2, steps=steps), reply="1")
+    await tokens_of(answer)
+    parser, data = frames.ReplyFrames(1), await answer.body.read()
+    head, *found = (each for n in range(len(data)) for each in parser.feed(data[n : n + 1]))
+    parser.end()
+    written = found[8:-4]
+    assert (head[0], b"".join(found[:8]), b"".join(found[-4:])) == (200, b"created;", b"done")
+    for choice in (0, 1):
+        own = [(w.tokens, w.scores[:, 0].tolist(), w.ended) for w in written if w.choice == choice]
+        assert own == [([b" 4"], [], False), ([b" 5", b" 6"], [2, 3], False), ([b" 7"], [4], True)]
+
+
+async def test_an_unstreamed_replys_scores_do_not_wait_for_it_and_a_lost_one_is_nan(server):
+    async def handler():
+        await server.engine.run([7], steps=[[4]] * 12)
+        await asyncio.Event().wait()
+
+    server.engine.damage = lambda report: None if len(report.rows) == 12 else report
+    answer = await scoring(server, handler, reply="1")
+    await tokens_of(answer)
+    parser, written = frames.ReplyFrames(1), []
+    while len(written) < 5:
+        written += parser.feed(await answer.body.read(1000))
+    answer.task.cancel()
+    np.testing.assert_equal(
+        np.concatenate([w.scores for w in written[:5]])[:, 0], [1, np.nan, 3, 4]
+    )

@@ -35,7 +35,8 @@ def test_a_secret_from_a_file_loses_its_newline():
         ("model_config", "runner_type", "pooling", "--runner"),
         ("model_config", "is_encoder_decoder", True, "encoder-decoder"),
         ("model_config", "is_diffusion", True, "diffusion"),
-        (None, "speculative_config", object(), "--speculative-config"),
+        (None, "speculative_config", Bag(enable_adaptive_verification=True), "adaptive verif"),
+        ("cache_config", "kv_sharing_fast_prefill", True, "--kv-sharing-fast-prefill"),
         ("parallel_config", "pipeline_parallel_size", 2, "--pipeline-parallel-size"),
         ("parallel_config", "prefill_context_parallel_size", 2, "--prefill-context"),
         ("parallel_config", "use_ubatching", True, "--enable-dbo"),
@@ -45,7 +46,8 @@ def test_a_secret_from_a_file_loses_its_newline():
 def test_an_unsupported_mode_is_named(section, field, value, named):
     config = Bag(
         model_config=Bag(runner_type="generate", is_encoder_decoder=False, is_diffusion=False),
-        speculative_config=None,
+        speculative_config=Bag(method="ngram"),
+        cache_config=Bag(kv_sharing_fast_prefill=False),
         parallel_config=Bag(
             pipeline_parallel_size=1,
             prefill_context_parallel_size=1,

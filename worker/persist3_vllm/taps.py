@@ -35,7 +35,7 @@ class Taps:
     ) -> None:
         self.depth, self.token_layer = depth, token_layer(depth)
         self.capacity = min(prompts, MOST_PROMPTS)
-        self._on_gpu = torch.device(device).type != "cpu"
+        self._on_gpu = torch.device(device).type == "cuda"
 
         def buffer(rows: int) -> torch.Tensor:
             return torch.full((rows, width), torch.nan, dtype=dtype, device=device)

@@ -20,6 +20,7 @@ RECOMPUTE_HEADER = b"x-persist3-recompute"
 ERROR_HEADER = "x-persist3-error"
 INFO_PATH = "/persist3/info"
 _LENGTHS = struct.Struct("<II")
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Wanted(NamedTuple):
@@ -83,5 +84,5 @@ def body_frame(body: bytes) -> bytes:
 
 
 def _frame(description: dict[str, Any], *data: bytes) -> bytes:
-    text = json.dumps(description).encode()
+    text = _JSON.encode(description).encode()
     return b"".join((_LENGTHS.pack(len(text), sum(map(len, data))), text, *data))
