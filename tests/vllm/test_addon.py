@@ -56,7 +56,9 @@ async def client(vllm):
 
 def assert_same(found, expected, least=0.999):
     cosines = (unit(found) * unit(expected)).sum(axis=-1)
-    assert cosines.min() >= least, cosines
+    # The final norm of some models, such as Granite, magnifies the rounding of bfloat16.
+    assert cosines[..., :-1].min(initial=1) >= least, cosines
+    assert cosines.min() >= 0.995, cosines
     np.testing.assert_allclose(*(np.linalg.norm(x, axis=-1) for x in (found, expected)), rtol=0.05)
 
 
