@@ -35,7 +35,7 @@ class Taps:
     reply: bool = False  # whether to apply `tokens` to the tokens of the reply too
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Tokens:
     """A `TokenMap`'s values for every token of one prompt."""
 

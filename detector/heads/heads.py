@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -75,15 +75,12 @@ class Heads:
         return Tokens(self._scores(own.values), own.texts, own.ends, own.marks)
 
     def read(self, states: States, row: int = 0) -> Scored:
-        tokens = self.token_scores(states, row) if states.tokens is None else states.tokens_of(row)
         if self.every_token and states.tokens is None:
             raise ValueError("these heads need every token")
+        tokens = self.token_scores(states, row) if states.tokens is None else states.tokens_of(row)
         if tokens.values.shape[1] != len(self.heads):
             raise ValueError("these are not the scores of these heads")
-        if len(tokens.texts) == 1:
-            return Scored(tokens.values, tokens, _ONLY, _ONLY)
-        means, first, last = stretches(tokens.values, tokens.texts)
-        return Scored(means, tokens, first, last)
+        return _scored(tokens)
 
     def highest(self, states: States) -> Floats:
         """From `Features`, each prompt's scores as the proxy will find them: [prompts, heads]."""
@@ -126,3 +123,11 @@ class Heads:
 
 
 _ONLY = np.zeros(1, np.intp)
+
+
+@lru_cache(1)  # several guards and the detector read one prompt in turn
+def _scored(tokens: Tokens) -> Scored:
+    if len(tokens.texts) == 1:
+        return Scored(tokens.values, tokens, _ONLY, _ONLY)
+    means, first, last = stretches(tokens.values, tokens.texts)
+    return Scored(means, tokens, first, last)

@@ -24,7 +24,7 @@ def stretches(values: Floats, texts: NDArray[np.int32], stride: int = 1) -> Stre
     whole = (last - first + 1 == STRETCH_TOKENS) | (last == ends)
     kept = whole & ((ends - last) % stride == 0)
     first, last = first[kept], last[kept]
-    places = last[:, None] - np.arange(STRETCH_TOKENS)
-    shares = (places >= first[:, None]) / (last - first + 1)[:, None]
-    means = shares.astype(np.float32)[:, None] @ values[places.clip(0)]
-    return Stretches(means[:, 0], first, last)
+    sums = np.zeros((len(values) + 1, values.shape[1]))
+    values.cumsum(axis=0, dtype=np.float64, out=sums[1:])
+    means = (sums.take(last + 1, axis=0) - sums.take(first, axis=0)) / (last - first + 1)[:, None]
+    return Stretches(means.astype(np.float32), first, last)
