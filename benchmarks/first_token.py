@@ -1,7 +1,8 @@
 """What persist3 adds to vLLM's time to first token, and what it costs in throughput.
 
-In each round both servers take a turn, in alternating order, so that drift and other load on the
-machine fall on both alike. docs/vllm.md has the commands and the figures.
+In each round every server takes one request, in a new order, so that drift and other load on the
+machine fall on all alike. A second plain vLLM shows how far two identical servers differ.
+docs/performance.md has the commands and the figures.
 """
 
 import argparse
@@ -11,14 +12,12 @@ import os
 import tempfile
 import time
 import uuid
-from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import numpy as np
 
 from persist3.launch import RunningProxy
-from service.models.bundle import SHIPPED, Bundle
 
 SENTENCE = "The harbour office opens at nine and the ferry leaves an hour later. "
 PROMPTS = {
@@ -27,9 +26,9 @@ PROMPTS = {
 }
 CONCURRENCY = 32
 REPLY_TOKENS = 16
-SHORT_REPEATS = 5
-# vLLM's engine and worker spin for a second after a request, and would take the other's cores.
-SETTLE_SECONDS = 1.2
+# A reply's last token waits for no score, so a reply of one would flatter halting.
+TIMED_TOKENS = 2
+SETTLE_SECONDS = 0.03  # for what a server does after its reply
 
 
 async def chat(session, url, model, prompt, tokens):
@@ -63,64 +62,51 @@ async def chat(session, url, model, prompt, tokens):
     return first, usage
 
 
-async def paired(measure, wake, urls, rounds, repeats=1):
-    """Each turn's median, as [rounds, servers], after one round of warming up."""
-    results = np.empty((rounds + 1, len(urls)))
-    for number, row in enumerate(results):
-        for column in (0, 1) if number % 2 else (1, 0):
+async def in_turns(measure, urls, rounds):
+    """[rounds, servers], after two rounds of warming up."""
+    results, random = np.empty((rounds + 2, len(urls))), np.random.default_rng(0)
+    for row in results:
+        for column in random.permutation(len(urls)):
             await asyncio.sleep(SETTLE_SECONDS)
-            await wake(urls[column])
-            row[column] = np.median([await measure(urls[column]) for _ in range(repeats)])
-    return results[1:]
+            row[column] = await measure(urls[column])
+    return results[2:]
 
 
 def report(label, results, unit):
-    """The median of the paired differences, with a bootstrap 95% interval."""
-    alone, proxied = np.median(results, axis=0)
-    change = (results[:, 1] - results[:, 0]) / alone
-    draws = np.median(np.random.default_rng(0).choice(change, (5000, len(change))), axis=1)
-    low, high = np.quantile(draws, [0.025, 0.975])
-    print(
-        f"| {label} | {alone:.1f} {unit} | {proxied:.1f} {unit} "
-        f"| {np.median(change):+.1%} ({low:+.1%} to {high:+.1%}) | {len(change)} |",
-        flush=True,
-    )
+    """The median of each server's differences from the first, with a bootstrap 95% interval."""
+    alone = np.median(results[:, 0])
+    cells = [label, f"{alone:.1f} {unit}"]
+    for change in (results[:, 1:] - results[:, :1]).T / alone:
+        draws = np.median(np.random.default_rng(0).choice(change, (5000, len(change))), axis=1)
+        low, high = np.quantile(draws, [0.025, 0.975])
+        cells.append(f"{np.median(change):+.1%} ({low:+.1%} to {high:+.1%})")
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def proxy_for(options, folder):
-    """With default settings. The shipped bundle fits, since both back ends give the same states."""
-    bundle = Bundle.load(options.bundle)
-    manifest = bundle.manifest.model_copy(update={"backend": "vllm"})
-    replace(bundle, manifest=manifest).save(folder / "model.bundle")
+def proxy_for(options, folder, **changed):
+    folder.mkdir()
     names = ("PERSIST3_WORKER_SECRET", "PERSIST3_UPSTREAM_KEY")
     secrets = {name: os.environ[name] for name in names if name in os.environ}
-    flags = ["--upstream", options.addon, "--bundle", folder / "model.bundle"]
-    return RunningProxy(folder, flags, secrets)
+    flags = ["--upstream", options.addon, "--bundle", options.bundle.resolve()]
+    return RunningProxy(folder, flags, secrets | changed)
 
 
-async def compare(options, proxy_url):
+async def compare(options, servers):
     headers = {"authorization": f"Bearer {os.environ.get('PERSIST3_UPSTREAM_KEY', 'none')}"}
-    urls = [options.vllm.rstrip("/"), proxy_url]
+    urls = [url.rstrip("/") for url in servers.values()]
     async with aiohttp.ClientSession(headers=headers) as session:
         async with session.get(f"{urls[0]}/v1/models", raise_for_status=True) as response:
             model = (await response.json())["data"][0]["id"]
 
-        async def wake(url):
-            await chat(session, url, model, PROMPTS["short"], 1)
+        print(f"| Measure | {' | '.join(servers)} |\n|---{'|---' * len(servers)}|")
+        for name, rounds in (("short", options.short_rounds), ("long", options.long_rounds)):
 
-        print("| Measure | vLLM alone | With persist3 | Change (95% interval) | Pairs |")
-        print("|---|---|---|---|---|")
-        for prompt, rounds, repeats in (
-            (PROMPTS["short"], options.short_rounds, SHORT_REPEATS),
-            (PROMPTS["long"], options.long_rounds, 1),
-        ):
+            async def first_token(url, prompt=PROMPTS[name]):
+                return 1000 * (await chat(session, url, model, prompt, TIMED_TOKENS))[0]
 
-            async def first_token(url, prompt=prompt):
-                return 1000 * (await chat(session, url, model, prompt, 1))[0]
-
-            size = (await chat(session, urls[0], model, prompt, 1))[1]["prompt_tokens"]
-            results = await paired(first_token, wake, urls, rounds, repeats)
-            report(f"First token, {size}-token prompt", results, "ms")
+            size = (await chat(session, urls[0], model, PROMPTS[name], 1))[1]["prompt_tokens"]
+            results = await in_turns(first_token, urls, rounds)
+            report(f"First token, {size:,}-token prompt", results, "ms")
 
         async def throughput(url):
             start = time.perf_counter()
@@ -133,20 +119,33 @@ async def compare(options, proxy_url):
             tokens = sum(usage["completion_tokens"] for _, usage in replies)
             return tokens / (time.perf_counter() - start)
 
-        results = await paired(throughput, wake, urls, options.throughput_rounds)
+        results = await in_turns(throughput, urls, options.throughput_rounds)
         report(f"Throughput, {CONCURRENCY} concurrent", results, "tokens/s")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", required=True, help="a vLLM without the add-on")
-    parser.add_argument(
-        "--addon", required=True, help="a vLLM with it, to put the proxy in front of"
-    )
-    parser.add_argument("--bundle", type=Path, default=SHIPPED, help="for their model")
-    parser.add_argument("--short-rounds", type=int, default=60)
+    parser.add_argument("--control", required=True, help="another one without it")
+    parser.add_argument("--addon", required=True, help="one with it, for the proxy to use")
+    parser.add_argument("--bundle", required=True, type=Path, help="for their model")
+    parser.add_argument("--short-rounds", type=int, default=150)
     parser.add_argument("--long-rounds", type=int, default=20)
-    parser.add_argument("--throughput-rounds", type=int, default=20)
+    parser.add_argument("--throughput-rounds", type=int, default=12)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, proxy_for(options, Path(folder)) as proxy:
-        asyncio.run(compare(options, proxy.url))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        proxy_for(options, Path(folder, "a"), PERSIST3_GUARDS__REPLY__ACTION="flag") as flagging,
+        proxy_for(options, Path(folder, "b")) as default,
+    ):
+        servers = {
+            "vLLM alone": options.vllm,
+            "An identical vLLM": options.control,
+            "persist3, flagging replies": flagging.url,
+            "persist3, halting replies": default.url,
+        }
+        asyncio.run(compare(options, servers))
+
+
+if __name__ == "__main__":
+    main()
