@@ -156,6 +156,9 @@ class Checkup:
             if isinstance(backend, VllmBackend):
                 addon = await backend.addon()
                 found += f" Version {addon.addon_version}, in vLLM {addon.vllm_version}."
+                if addon.recomputes:
+                    cost = "Our requests get nothing from vLLM's prefix cache"
+                    self._say("warning", part, f"{cost}, since {addon.recomputes}.")
             self._say("ok", part, found)
         if backend and info:
             async with self._checking("model"):
