@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from detector.base import Part
-from detector.catalogue import fit_detectors
+from detector.catalogue import STREAM_RATE, fit_detectors
 from detector.heads.fit import STEPS as HEAD_STEPS
 from detector.heads.fit import HeadsFit, fit_heads
 from detector.heads.heads import PART as HEADS
@@ -31,6 +31,7 @@ def fit_bundle(
     guards: GuardSettings | None = None,
     recipe: Recipe | None = None,
     text_guards: Mapping[str, Part] | None = None,
+    stream_rate: float = STREAM_RATE,
 ) -> Bundle:
     """Fit each shape that the rows have. The recorded error rates are those of chats."""
     guards, recipe = guards or GuardSettings(), recipe or Recipe()
@@ -60,7 +61,7 @@ def fit_bundle(
         width=loaded.info.width,
         layers=layers,
         sources=_sources(prompts.rows),
-        measured=measure(samples["chat"], parts["chat"], guards, recipe.seed)
+        measured=measure(samples["chat"], parts["chat"], guards, stream_rate, recipe.seed)
         | ({INJECTION: injection} if injection else {}),
         recipe=recipe.recorded(),
     )

@@ -45,7 +45,8 @@ def calibrate(
     else:
         loaded = load_states(settings, to_read, concurrency=concurrency)
     text_guards = _fit_text_guards(settings, requests, recipe.seed)
-    bundle = fit_bundle(loaded, settings.guards, recipe, text_guards)
+    rate = settings.streams.false_alarm_rate
+    bundle = fit_bundle(loaded, settings.guards, recipe, text_guards, rate)
     return enrol(settings, bundle, lessons, concurrency)
 
 

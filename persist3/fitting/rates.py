@@ -34,10 +34,13 @@ def refusals(states: States, turns: Ints, parts: Parts, settings: GuardSettings)
     return refused
 
 
-def measure(sample: Sample, parts: Parts, settings: GuardSettings, seed: int) -> dict[str, Any]:
+def measure(
+    sample: Sample, parts: Parts, settings: GuardSettings, stream_rate: float, seed: int
+) -> dict[str, Any]:
     """Each source counts alike, whatever its size."""
     test = sample.where((sample.split == Split.TEST) & (sample.context == "") & sample.has_text)
-    detector, states = load_detector(parts), Heads.load(parts[HEADS]).applied(test.states)
+    detector = load_detector(parts, rate=stream_rate, budget=settings.budget)
+    states = Heads.load(parts[HEADS]).applied(test.states)
     refused, seen = refusals(states, test.turn, parts, settings), detector.observe(states)
     rng = np.random.default_rng(seed)
     sources: dict[str, dict[str, Any]] = {}

@@ -51,6 +51,21 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
     assert (model_server.seen, Bundle.load(tmp_path / "b.bundle").id) == ([], bundle.id)
 
 
+def test_streams_are_measured_at_the_configured_rate(
+    command, write_rows, labelled, tmp_path, monkeypatch
+):
+    rates = []
+
+    def spy(parts, rate, budget):
+        rates.append(rate)
+        return load_detector(parts, rate=rate, budget=budget)
+
+    monkeypatch.setattr("persist3.fitting.rates.load_detector", spy)
+    monkeypatch.setenv("PERSIST3_STREAMS__FALSE_ALARM_RATE", "0.05")
+    result = command("calibrate", write_rows("a.jsonl", labelled), "--out", tmp_path / "a")
+    assert (result.code, rates) == (0, [0.05])
+
+
 def test_a_small_source_is_left_out_of_the_papers_monitors_alone(
     command, write_rows, labelled, tmp_path
 ):
