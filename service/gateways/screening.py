@@ -65,6 +65,7 @@ def chat_request(runtime: Runtime, model: str, chat: Json) -> bytes:
 
 async def screen_chat(runtime: Runtime, case: Case, route: str, model: str, chat: Json) -> None:
     """The outcome is in `case`."""
+    case.routable = False
     with recorded(runtime, case, route):
         source = Screening(runtime.settings, runtime.models, case)
         await runtime.pipeline.check_body(CHAT, chat_request(runtime, model, chat), case, source)

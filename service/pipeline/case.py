@@ -74,6 +74,7 @@ class Case:
     failures: list[Dependency] = field(default_factory=list)
     # The kind of error that the caller got. The error itself would keep the whole request alive.
     ended: Result | None = None
+    routable: bool = True  # False for a gateway that can be told only yes or no
     routed: bool = False
     skipped_checks: bool = False
     finished: bool = False

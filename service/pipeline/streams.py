@@ -80,7 +80,8 @@ class StreamTracker:
 
     def enforce(self, case: Case, checks: PromptChecks, observation: Observations) -> None:
         # An escalation outlives the settings under which it was raised.
-        nowhere = case.action == "route" and not case.policy.settings.streams.route_to
+        route_to = case.routable and case.policy.settings.streams.route_to
+        nowhere = case.action == "route" and not route_to
         strict = case.action == "strict" or nowhere
         if case.action == "block" or (strict and checks.detector.harmful(observation[None])[0]):
             case.refuse("escalation")

@@ -109,6 +109,12 @@ def test_streams_and_policies_follow_litellms_keys_and_users(ask):
     assert ask("chat", ATTACKS[0], "batch").json() == ALLOWED
 
 
+def test_a_stream_that_a_gateway_cannot_route_is_strict(ask):
+    actions = [ask("chat", prompt, "routed", "eve").json()["action"] for prompt in ATTACKS[:25]]
+    assert (actions[0], actions[-1]) == ("NONE", "BLOCKED")
+    assert ask("chat", "Hello", "routed", "eve").json() == ALLOWED
+
+
 @pytest.mark.parametrize(
     ("settings", "naming"),
     [

@@ -10,6 +10,8 @@ _OWN = {
     "red": """campaigns = false
         streams.personal_action = 'log'
         guards = { mtk.action = 'flag', probe.action = 'flag' }""",
+    "routed": """streams = { personal_action = 'route', route_to = 'invented' }
+        guards = { mtk.action = 'flag', probe.action = 'flag' }""",
     "kids": f"""refusal.message = 'Ask a teacher.'
         guards.secrets.values = ['{REPLY}']""",
 }
