@@ -129,6 +129,7 @@ class Policy(Section):
     keys: list[str]
     mode: Literal["enforce", "shadow", "off"] | None = None
     campaigns: bool = True  # its prompts count towards campaigns, and campaigns refuse them
+    reads_harm: bool = False  # its honest prompts may teach it to serve what is like a known attack
     fail_open: bool | None = None
     allow_unread: bool | None = None
     # `Settings.under` checks these, once they are laid over the server's tables.

@@ -26,7 +26,7 @@ from persist3.fitting.topics import Topic, fit_topics, plan_topics, topic_faults
 from service.errors import SetupError
 from service.models.bundle import BY_POLICY, Bundle
 from service.review.examples import LESSONS, lessons_digest
-from service.settings import Settings
+from service.settings import Policy, Settings
 
 _AS_CALIBRATED = "as_calibrated"
 
@@ -87,7 +87,8 @@ def fit_lessons(bundle: Bundle, loaded: Loaded, settings: Settings) -> Outcome:
     with progress("Teaching", STEPS * len(jobs)) as step:
         for policy, shape in jobs:
             guards = (settings.under(policy) if policy in settings.policies else settings).guards
-            own = _teach(bundle.parts[shape], _lessons_of(loaded, policy, shape), guards, step)
+            lessons = _lessons_of(loaded, policy, shape)
+            own = _teach(bundle.parts[shape], lessons, guards, settings.policies.get(policy), step)
             results[policy, shape], suffix = own, f".{policy}" if policy else ""
             parts[shape] = parts[shape] | {name + suffix: part for name, part in own.parts.items()}
             prefix = f"For the policy {policy}: " if policy else ""
@@ -107,7 +108,11 @@ def _lessons_of(loaded: Loaded, policy: str, shape: Shape) -> Loaded:
 
 
 def _teach(
-    parts: dict[str, Part], lessons: Loaded, guards: GuardSettings, step: Callable[[], None]
+    parts: dict[str, Part],
+    lessons: Loaded,
+    guards: GuardSettings,
+    policy: Policy | None,
+    step: Callable[[], None],
 ) -> _Result:
     memory = Memory.load(parts[PART])
     heads, taught, changed = memory.heads, None, {}
@@ -119,7 +124,7 @@ def _teach(
     heads = injection_taught(heads, memory, lessons, guards.injection.rate)
     topics = fit_topics(memory, lessons, guards.topic.rate)
     changed[HEADS] = heads.with_heads([*heads.heads, *(topic.head for topic in topics)]).pack()
-    found = (faults(taught, guards.budget) if taught else []) + topic_faults(topics)
+    found = (faults(taught, guards.budget, policy) if taught else []) + topic_faults(topics)
     return _Result(changed, taught, topics, found)
 
 

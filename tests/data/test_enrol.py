@@ -232,6 +232,17 @@ def test_an_attack_marked_honest_may_not_get_through(bundle):
     assert "`pirate_voice` would get through" in teach(bundle, rows).faults[0]
 
 
+@pytest.mark.parametrize("reads_harm", [False, True])
+def test_only_a_policy_that_reads_harm_may_be_taught_to_serve_an_attack(bundle, reads_harm):
+    rows = [replace(row, attack=False, source="x") for row in standins.rows("pirate_voice")[:120]]
+    planned = [replace(row, policy="tool") for row in plan_lessons(rows, ["chat"])]
+    settings = Settings(policies={"tool": {"keys": ["0" * 64], "reads_harm": reads_harm}})
+    found = fit_lessons(bundle, loaded(planned, None, bool(bundle.token_heads)), settings).faults
+    through = [fault for fault in found if "would get through" in fault]
+    assert bool(through) != reads_harm
+    assert all("reads_harm = true" in fault for fault in through)
+
+
 def test_refusing_an_honest_source_breaks_the_budget(bundle):
     taught = teach(bundle, hole(10), HOLE).taught["chat"]
     before, after = taught.remembered
