@@ -166,10 +166,10 @@ class Checkup:
                 shapes = ", ".join(bundle.parts)
                 self._say("ok", "model", f"The bundle {bundle.id} ({shapes}) matches {info.name}.")
                 await self._other_names(bundle, backend)
+            self._reach(bundle, backend)
         else:
             self._say("skipped", "model", unchecked)
         if backend:
-            self._reach(bundle, backend)
             await backend.close()
         return None
 
@@ -194,7 +194,7 @@ class Checkup:
                 " of the last layer" if bundle.manifest.layers == (bundle.manifest.depth,) else ""
             )
             reads = f"The {backend.name} back end reads only the last token{layer}"
-            remedy = "The add-on in worker/ reads every token."
+            remedy = "Use this release's add-on, and make a bundle with `--backend vllm`."
         self._say(
             "warning",
             "model",

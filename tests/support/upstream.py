@@ -56,6 +56,7 @@ class Upstream:
         self.models = list(models)
         self.weights = "first"
         self.entries = {}  # more of /v1/models, by name; `weights` in one are its own
+        self.info = {}  # more that the add-on says of itself
         self.compared = []  # the model of each request for a reference prompt
         self.script = Script()
         self.seen = []
@@ -137,7 +138,7 @@ class Upstream:
         names = {"model": self.models[0], "served_name": self.models[0]}
         versions = {"format": 1, "addon_version": "0.1.0", "vllm_version": "0.32.0"}
         shape = {"depth": invented.DEPTH, "width": invented.WIDTH, "dtype": "bfloat16"}
-        return names | versions | shape
+        return names | versions | shape | self.info
 
     async def _answer(self, request, call, script):
         async def reach(stage):

@@ -90,9 +90,18 @@ def test_adapters_are_compared_and_a_route_needs_one_that_matches(doctor, server
     assert "--lora-modules far=" in doctor(streams__route_to="far")["fault", "route"]
 
 
-def test_a_bundle_for_the_last_token_has_its_limits_named(doctor):
+@pytest.mark.parametrize(
+    ("info", "remedy"), [({}, "this release's add-on"), ({"token_layer": 5}, "Make a new one")]
+)
+def test_reading_only_the_last_token_has_its_limits_named(doctor, server, info, remedy):
+    server.info = info
     warning = doctor()["warning", "model"]
-    assert all(lack in warning for lack in ("last token", "no stretch", "no harmful reply"))
+    assert all(each in warning for each in ("last token", "no stretch", "no harmful reply", remedy))
+
+
+def test_an_add_on_that_cannot_use_the_prefix_cache_says_why(doctor, server):
+    server.info = {"recomputes": "the cache is shared"}
+    assert "prefix cache, since the cache is shared" in doctor()["warning", "add-on"]
 
 
 def test_one_fault_hides_no_other(doctor):
