@@ -52,7 +52,7 @@ class Alias:
     root: str | None  # where its weights come from
     matches: bool | None = None  # None until its states have been compared
     used: bool = False  # since the last comparison
-    due: float = 0.0
+    due: float = 0.0  # zero until the first try
 
     def use(self) -> None:
         """Only one that is in use is compared again."""
@@ -93,7 +93,7 @@ class Aliases:
         due = [
             (name, alias)
             for name, alias in self.known.items()
-            if (alias.used or alias.matches is None) and alias.due <= now
+            if (alias.used or not alias.due) and alias.due <= now
             if alias.base in served and served[alias.base].matches
         ]
         due.sort(key=lambda each: (each[0] not in self._routes, not each[1].used, each[1].due))

@@ -1,10 +1,16 @@
 """`persist3 doctor`, with each part broken in turn."""
 
+from dataclasses import replace
+
 import pytest
 from typer.testing import CliRunner
 
+from persist3.checkup import Checkup
 from persist3.cli.app import app
 from persist3.launch import free_port
+from service.backends import pooling
+from service.models.bundle import Bundle
+from service.settings import Settings
 from tests.support.invented import MODEL
 from tests.support.upstream import SECRET, WRONG_KEY, Upstream
 
@@ -97,6 +103,15 @@ def test_reading_only_the_last_token_has_its_limits_named(doctor, server, info, 
     server.info = info
     warning = doctor()["warning", "model"]
     assert all(each in warning for each in ("last token", "no stretch", "no harmful reply", remedy))
+
+
+def test_pooling_has_its_limits_named(invented_bundle):
+    bundle, results = Bundle.load(invented_bundle), []
+    manifest = bundle.manifest.model_copy(update={"depth": 1, "layers": pooling.LAYERS})
+    settings = Settings(upstream="http://127.0.0.1", pooling_url="http://127.0.0.1")  # never asked
+    backend = pooling.PoolingBackend(settings, MODEL)
+    Checkup(settings, results.append)._reach(replace(bundle, manifest=manifest), backend)
+    assert "pooling back end reads only the last token of the last layer" in results[0].message
 
 
 def test_an_add_on_that_cannot_use_the_prefix_cache_says_why(doctor, server):
