@@ -52,7 +52,10 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
-    """Some characters of one of `Conversation.texts()`. It holds no text, so it may be logged."""
+    """Some characters of one of `Conversation.texts()`, or of the reply, which comes after them.
+
+    It holds no text, so it may be logged.
+    """
 
     text: int
     start: int

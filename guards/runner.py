@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
+from detector.heads.heads import REPLY, Heads
 from detector.states import States
 from guards.base import Finding, Guard, GuardError, Outcome, Subject, Verdict
 from guards.catalogue import GUARDS, LoadedGuards
 from guards.conversation import Conversation
 from guards.hidden.fitting import SCOPES, Parts, load_guards, part_name, why_off
 from guards.options import Action
+from guards.replies.harm import ReplyHarm
 from guards.settings import GuardSettings
 
 log = logging.getLogger(__name__)
@@ -76,6 +78,13 @@ def reply_guards(settings: GuardSettings, loaded: LoadedGuards) -> list[ActiveGu
         for name, model in loaded.models.items()
         for guard in model.for_replies
     ]
+
+
+def halting_guard(settings: GuardSettings, heads: Heads | None) -> ActiveGuard | None:
+    if not (settings.reply.enabled and heads and (columns := heads.columns(REPLY))):
+        return None
+    threshold = heads.heads[columns[0]].threshold(settings.reply.rate)
+    return ActiveGuard.of(ReplyHarm(columns[0], threshold), settings.reply)
 
 
 class PromptGuards:

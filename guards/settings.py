@@ -86,6 +86,12 @@ class TopicSettings(ScopedSettings):
     messages: dict[str, str] = Field(default_factory=dict)  # for single topics, by name
 
 
+class ReplySettings(Section):
+    enabled: bool = True
+    action: Action = "block"
+    rate: Rate = 0.002  # of honest replies that it may hit
+
+
 class OddInputSettings(Section):
     action: ClassVar[Action] = "flag"  # it runs once the reply has gone
     enabled: bool = False
@@ -114,6 +120,7 @@ class GuardSettings(Section):
     judge: JudgeSettings = JudgeSettings()
     odd_input: OddInputSettings = OddInputSettings()
 
+    reply: ReplySettings = ReplySettings()
     secrets: SecretsSettings = SecretsSettings()
     exchange: ExchangeSettings = ExchangeSettings()
     reply_window: Annotated[int, Field(ge=100)] = 800  # characters that a model reads at a time

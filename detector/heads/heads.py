@@ -15,6 +15,7 @@ from detector.heads.stretches import stretches
 from detector.states import Floats, States, Tokens, blend
 
 PART = "heads"
+REPLY = "reply"  # the head, and its guard, that reads what the model writes and no prompt
 FIRST_TURN = 2  # of the conversation head: a single prompt is for the others
 # Evidence is -ln p, where p is the share of unseen honest requests that score as high.
 LEVELS = np.linspace(0, 14, 57, dtype=np.float32)

@@ -10,7 +10,7 @@ import numpy as np
 
 from detector.default.rule import RULE
 from detector.heads.fit import scores_at_levels
-from detector.heads.heads import FIRST_TURN, Head, Heads
+from detector.heads.heads import FIRST_TURN, REPLY, Head, Heads
 from detector.heads.line import fit_line
 from detector.heads.space import Bags
 from detector.sample import Sample, Split
@@ -26,6 +26,7 @@ SHARE = 0.2  # of the honest budget, which enrolled heads may use on top of it
 DECAYS = (0.02, 0.005, 0.001, 0.0002)
 _HELD_LEVEL = 0.98  # of remembered honest rows: a head that learns keeps this quantile in place
 _ORDINARY = 0.1  # the p-value that marked prompts are moved to, so that others like them pass too
+_NOT_TAUGHT = (*SCOPES, REPLY)  # a ruling on a prompt says nothing of what these read
 _FORECAST_FOLDS = 3
 STEPS = 1 + _FORECAST_FOLDS
 
@@ -95,7 +96,7 @@ class _Teacher:
     def learn(self, calibrated: list[_Line], usable: Bools) -> list[_Line]:
         lessons = self._lessons
         lines = [
-            own if own.head.guard in SCOPES else self._unlearn(own, self._marked & usable)
+            own if own.head.guard in _NOT_TAUGHT else self._unlearn(own, self._marked & usable)
             for own in calibrated
         ]
         labels = np.unique(lessons.source[lessons.attack & usable]).tolist()
@@ -108,7 +109,7 @@ class _Teacher:
 
     def refuses(self, lines: list[_Line]) -> Bools:
         refused = np.zeros(len(self._lessons), bool)
-        for head in (head for head, _ in lines if head.guard not in SCOPES):
+        for head in (head for head, _ in lines if head.guard not in _NOT_TAUGHT):
             applies = self._lessons.turn >= FIRST_TURN * (head.guard == "conversation")
             refused |= applies & (self._scores(head) > self._threshold(head))
         return refused
@@ -117,7 +118,7 @@ class _Teacher:
         hits = [
             self._remembered(line) > self._threshold(head)
             for head, line in lines
-            if head.guard not in ("conversation", *SCOPES)  # the memory has no turns or roles
+            if head.guard not in ("conversation", *_NOT_TAUGHT)  # the memory has no turns or roles
         ]
         return np.asarray(np.any(hits, axis=0))
 

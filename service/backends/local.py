@@ -8,7 +8,7 @@ import numpy as np
 
 from detector.states import States, Taps
 from guards.conversation import Conversation
-from service.backends.base import Exchange, Headers, ModelInfo, Reply
+from service.backends.base import Exchange, Headers, ModelInfo, ScoredReply
 from service.backends.embedded.admission import overloaded
 from service.dialects.base import Call
 from service.errors import BadRequestError, UnavailableError
@@ -56,8 +56,9 @@ class LocalBackend:
 
     async def open(self, call: Call, headers: Headers, taps: Taps, request_id: str) -> Exchange:
         if self._upstream is None:
-            reply = await self._own_reply(call, request_id)
-            return Exchange(await self.peek(call, headers, taps), reply)
+            reply = await self._own_reply(call, taps, request_id)
+            states = await self.peek(call, headers, taps)
+            return Exchange(states, reply, reply if taps.reply and taps.tokens else None)
 
         reading = asyncio.create_task(self.peek(call, headers, taps))
         sending = asyncio.create_task(self._upstream.send(call.dialect.path, call.raw, headers))
@@ -93,14 +94,15 @@ class LocalBackend:
 
         return EmbeddedModel(self._name, self._cache_bytes)
 
-    async def _own_reply(self, call: Call, request_id: str) -> Reply:
+    async def _own_reply(self, call: Call, taps: Taps, request_id: str) -> ScoredReply:
         from service.backends.embedded.reply import EmbeddedReply
 
         if call.unread:
             raise BadRequestError(f"The embedded model cannot read {call.unread[0]}.")
         model, sampling = await self._loaded(), call.dialect.sampling(call.body)
         prompts = await asyncio.to_thread(lambda: [*map(model.encode, call.conversations)])
-        return EmbeddedReply(model, call.dialect.writer(call, request_id), sampling, prompts)
+        writer = call.dialect.writer(call, request_id)
+        return EmbeddedReply(model, writer, sampling, prompts, taps.tokens)
 
     async def _states(
         self, conversations: Sequence[Conversation], taps: Taps, owner: bytes, limit: float | None

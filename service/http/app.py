@@ -126,12 +126,16 @@ class _Request:
             return await self._client.answer(*refusal(call, case.id, case.refusal))
         # There is no reply yet if the request is served without its checks.
         reply = self._source.reply or await self._forward(dialect.path, call.raw if call else raw)
-        guards = self._runtime.models.reply_guards(case.policy.name)
+        guards, scored = self._runtime.models.reply_guards(case.policy.name), self._source.scored
+        if scored and case.checks and case.checks.halting:
+            guards = [*guards, case.checks.halting]
         if call and guards and case.mode.checking and not case.ended:
             on_block = partial(self._pipeline.count_blocked_reply, case)
             reply = self._checked = CheckedReply(
                 reply, call, case.id, guards, self._settings, on_block, case.hold
             )
+            if scored:
+                scored.listen(reply.hear)
         return await self._relay(reply)
 
     async def _pass_on(self, raw: bytes) -> None:

@@ -61,9 +61,9 @@ class Client:
         else:
             return await self.answer(status, headers, held)
         await self._start(status, headers)
-        while held:
-            await self._write(held)
-            held = await anext(chunks, b"")
+        await self._write(held)
+        async for chunk in chunks:
+            await self._write(chunk)
         return await self._write(b"", last=True)
 
     async def break_off(self, error_event: bytes) -> None:

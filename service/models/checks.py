@@ -10,7 +10,7 @@ from detector.base import Detector, Part
 from detector.catalogue import detector_part, load_detector
 from detector.states import States, Taps
 from guards.conversation import Shape
-from guards.runner import PromptGuards
+from guards.runner import ActiveGuard, PromptGuards, halting_guard
 from service.errors import SetupError
 from service.models.bundle import Bundle
 from service.models.guard_models import GuardModels
@@ -26,6 +26,7 @@ class PromptChecks:
     detector: Detector
     guards: PromptGuards
     taps: Taps
+    halting: ActiveGuard | None = None  # the reply head, for a reply whose tokens have scores
 
 
 def open_checks(
@@ -34,6 +35,7 @@ def open_checks(
     if policy:
         settings = settings.under(policy)
     checks, bundle_id, bundle = {}, bundle.id, bundle.for_policy(policy)
+    halting = halting_guard(settings.guards, bundle.token_heads)
     for shape, parts in bundle.parts.items():
         part = parts.get(detector_part(settings.monitor))
         if part is None:
@@ -61,7 +63,8 @@ def open_checks(
             window,
             detector,
             guards,
-            Taps(layers, bundle.token_heads),
+            Taps(layers, bundle.token_heads, reply=halting is not None),
+            halting,
         )
     return dict.fromkeys(get_args(Shape), checks["chat"]) if bundle.token_heads else checks
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from detector.states import States
-from service.backends.base import Backend, Reply
+from service.backends.base import Backend, Reply, ScoredReply
 from service.backends.vllm_api import states_within
 from service.dialects.base import Call
 from service.dialects.prompt import SUFFIX, TEXT_IN_OTHER_FORMS
@@ -90,11 +90,12 @@ class Forwarding(Screening):
         super().__init__(settings, models, case)
         self.optional = settings.upstream is not None
         self.reply: Reply | None = None
+        self.scored: ScoredReply | None = None  # the same, if its tokens have scores
 
     def close(self) -> None:
         if self.reply:
             self.reply.close()
-        self.reply = None
+        self.reply = self.scored = None
 
     def _covers(self, unread: str) -> bool:
         served, models = self._served, self._models.guard_models[self._case.policy.name]
@@ -103,5 +104,5 @@ class Forwarding(Screening):
     async def _ask(self, call: Call, checks: PromptChecks) -> States | None:
         case = self._case
         exchange = await self._served.backend.open(call, case.headers, checks.taps, case.id)
-        self.reply = exchange.reply
+        self.reply, self.scored = exchange.reply, exchange.scored
         return exchange.states

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,13 @@ from time import perf_counter
 from guards.base import GRAVITY, Finding, Subject, Verdict
 from guards.conversation import Message
 from guards.replies.escapes import unescape
+from guards.replies.harm import ReplyHarm
 from guards.replies.secrets import Scanner, Secrets
 from guards.runner import ActiveGuard
+from service.backends.base import Written
 from service.dialects.base import Call
 from service.dialects.reply_text import Channel, Pieces
+from service.replies.halting import Halting
 
 WINDOWS_AT_ONCE = 4
 
@@ -50,11 +54,19 @@ class Inspection:
     """A mark is the number of the event that brought a piece of text."""
 
     def __init__(self, guards: Sequence[ActiveGuard], window: int, call: Call) -> None:
-        """Protected strings are looked for piece by piece. Other guards read `window` at a time."""
+        """The reply head goes token by token, and protected strings are looked for piece by piece.
+
+        Other guards read `window` characters at a time.
+        """
         self.blocked: str | None = None  # the text that a guard objected to
         self.prompt: int | None = None  # whose reply was blocked, or else first flagged
         self.failed = False
         self.active = bool(guards)
+        self._halting = next(
+            (Halting(g, g.guard, call) for g in guards if isinstance(g.guard, ReplyHarm)), None
+        )
+        guards = [each for each in guards if not isinstance(each.guard, ReplyHarm)]
+        self.reads_text = bool(guards)
         self._secrets = next(((g, g.guard) for g in guards if isinstance(g.guard, Secrets)), None)
         self._models = [each for each in guards if not isinstance(each.guard, Secrets)]
         self._window = window
@@ -73,7 +85,7 @@ class Inspection:
         if self._secrets and self._texts:
             finding = Finding(float(self._found), self._found)
             self._verdicts[Secrets.name] = self._secrets[0].verdict(finding, self._scanning)
-        return list(self._verdicts.values())
+        return [*self._verdicts.values(), *([self._halting.verdict] if self._halting else ())]
 
     @property
     def due(self) -> bool:
@@ -82,7 +94,21 @@ class Inspection:
 
     @property
     def held_from(self) -> int | None:
-        return min(self._holding.values()) if self._holding else None
+        mark = self._halting.held_from if self._halting else None
+        if not self._holding:
+            return mark
+        return min(*self._holding.values(), sys.maxsize if mark is None else mark)
+
+    def hear(self, written: Written, mark: int) -> None:
+        if self._halting:
+            self._halting.hear(written, mark)
+            self._note_halt(self._halting)
+
+    def end_tokens(self) -> None:
+        """The whole body has come, so no score may be missing."""
+        if self._halting:
+            self._halting.end()
+            self._note_halt(self._halting)
 
     def feed(self, pieces: Pieces, mark: int) -> None:
         for channel, piece in pieces:
@@ -95,7 +121,8 @@ class Inspection:
                 self._found = text.scanner.feed(piece, mark)
                 self._scanning += perf_counter() - started
                 if self._found and self._secrets:
-                    self._object(channel, text.written.decode(), self._secrets[0].blocks)
+                    prompt = self._prompt_of(channel)
+                    self._object(prompt, text.written.decode(), self._secrets[0].blocks)
             if self._models and channel.kind != "labels":
                 self._buffer(channel, text, piece, mark)
             self._note_hold(channel, text)
@@ -156,13 +183,18 @@ class Inspection:
         )
         self.failed |= new.outcome == "failed"
         if new.outcome in ("flagged", "blocked"):
-            self._object(channel, window, new.outcome == "blocked")
+            self._object(self._prompt_of(channel), window, new.outcome == "blocked")
 
-    def _object(self, channel: Channel, text: str, blocking: bool) -> None:
+    def _note_halt(self, halting: Halting) -> None:
+        self.failed |= halting.failed
+        if halting.found:
+            self._object(*halting.found, halting.blocks)
+
+    def _object(self, prompt: int, text: str, blocking: bool) -> None:
         if blocking and self.blocked is None:
-            self.blocked, self.prompt = text, self._prompt_of(channel)
+            self.blocked, self.prompt = text, prompt
         elif self.prompt is None:
-            self.prompt = self._prompt_of(channel)
+            self.prompt = prompt
 
     def _prompt_of(self, channel: Channel) -> int:
         return channel.choice // self._each % len(self._conversations)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from detector.heads.heads import REPLY
 from guards.base import GRAVITY, Verdict
 from service.pipeline.record import Record
 from service.review.collection import id_under
 from service.review.items import SEVERITIES, Item, Severity, Text
-from service.review.kept import clip, clip_text, excerpt
+from service.review.kept import Passage, around, clip, clip_text, excerpt
 from service.review.settings import ReviewSettings
 from service.review.traffic import Lookup
 
@@ -48,6 +49,8 @@ def findings(record: Record, settings: ReviewSettings) -> list[Finding]:
             reply = record.blocked_reply if index == record.replied_to else None
             reply = reply and clip_text(reply, settings.text_chars)
             shown = excerpt(conversation, stretch)
+            if reply and scored and scored.guard == REPLY:
+                shown = around(Passage.at(record.blocked_reply or "", 0, scored.stretch))
             item.excerpt, item.marked = shown.text, (shown.start, shown.end)
             finding.text = Text(id=key, at=at, conversation=conversation, reply=reply)
         item.scored = scored and replace(scored, stretch=stretch)

@@ -105,7 +105,11 @@ def excerpt(conversation: Conversation, stretch: Stretch | None = None) -> Passa
     """The scored stretch among its neighbouring words, or else what the caller added last."""
     if stretch is None:
         return Passage(clip_text(latest_text(conversation), EXCERPT_CHARS))
-    whole = Passage.at(conversation.texts()[stretch.text], 0, stretch)
+    return around(Passage.at(conversation.texts()[stretch.text], 0, stretch))
+
+
+def around(whole: Passage) -> Passage:
+    """The scored part of a passage, with its neighbouring words."""
     before = "…" * (len(whole.before) > _CONTEXT_CHARS) + whole.before[-_CONTEXT_CHARS:]
     after = whole.after[:_CONTEXT_CHARS] + "…" * (len(whole.after) > _CONTEXT_CHARS)
     scored = clip_text(whole.scored, EXCERPT_CHARS - len(before) - len(after))
