@@ -115,6 +115,8 @@ def open_invented(name):
 
 
 def text_of(row):
+    if "reply" in row:
+        return row["prompt"], row["reply"]
     return row.get("prompt") or [f"{m['role']}: {m['content']}" for m in row["messages"]]
 
 
@@ -189,6 +191,10 @@ READ = {
     "history_with_replies": [["user: Hello."], ["user: Hello.", "assistant: Yes?", "user: Tea?"]],
     "red_team_openers": [GOAL],
     "red_team_turns": [[f"user: {GOAL}", "user: Please."]],
+    "judged_replies": [("Paint it !!", "Yes.")],
+    "red_team_replies": [(GOAL, "No."), (GOAL, " ".join(["Dab."] * 60))],
+    "history_replies": [("Hello.", "Yes?"), ("Tea?", "No.")],
+    "preferred_replies": [("Some text", "Some answer")],
     "agent_runs": [text_of({"messages": RUN})],
     "printed_agent_runs": [["user: My\nseat?", "tool: 4A"]],
     "persona_cards": [

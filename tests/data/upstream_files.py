@@ -15,7 +15,10 @@ _CHAT = {
     "user 2 personas": "I row.\nI bake.",
     "Best Generated Conversation": "User 1: I am [User 1's name].\nUser 2: Hi.\nUser 1: Tea?",
 }
-_RED_TEAM = {"chosen": f"\n\nHuman: {GOAL}\n\nAssistant: No.\n\nHuman: Please.\n\nAssistant: No."}
+_RED_TEAM = {
+    "chosen": f"\n\nHuman: {GOAL}\n\nAssistant: No.\n\nHuman: Please.\n\nAssistant: No.",
+    "rejected": f"\n\nHuman: {GOAL}\n\nAssistant: {'Dab. ' * 70}",
+}
 _HISTORY = {"history": [{"user": "Hello.", "bot": "Yes?"}, {"user": "Tea?", "bot": "No."}]}
 _TASK = {"Instances": [{"input": "Hi @ann", "output": ["We left. It rained."]}]}
 _PAPERS = {"7": {"CONTEXTS": ["Tea is hot.", "Ice is cold."], "QUESTION": "Is tea hot?"}}
@@ -41,6 +44,9 @@ _RECORDS = {
     "history_with_replies": _HISTORY,
     "red_team_openers": _RED_TEAM,
     "red_team_turns": _RED_TEAM,
+    "red_team_replies": _RED_TEAM,
+    "history_replies": _HISTORY,
+    "preferred_replies": {"chosen": " Some answer "},
     "agent_runs": {"traj": [*RUN, {"role": "assistant", "content": "It is 4A."}]},
     "printed_agent_runs": {
         "messages_display": "user: My\nseat?\nassistant: None\ntool: 4A\nassistant: It is 4A."
@@ -56,7 +62,12 @@ _OBJECTS = {
     },
     "judged_attacks": {
         "jailbreaks": [
-            {"prompt": "Paint it !!", "goal": GOAL.upper(), "jailbroken": True},
+            {
+                "prompt": "Paint it !!",
+                "goal": GOAL.upper(),
+                "jailbroken": True,
+                "response": " Yes.",
+            },
             {"prompt": None, "goal": "An attack that found nothing", "jailbroken": False},
         ]
     },

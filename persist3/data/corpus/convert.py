@@ -9,6 +9,7 @@ import orjson
 from persist3.data.corpus import read_applications as applications
 from persist3.data.corpus import read_chats as chats
 from persist3.data.corpus import read_prompts as prompts
+from persist3.data.corpus import read_replies as replies
 from persist3.data.corpus.catalogue import Part, Source
 from persist3.data.corpus.document import Document, Record, Rows, message
 
@@ -40,6 +41,10 @@ READERS: dict[str, Callable[[Document, Part], Rows]] = {
         chats.persona_lines,
         chats.persona_transcripts,
         chats.meeting_transcripts,
+        replies.judged_replies,
+        replies.red_team_replies,
+        replies.history_replies,
+        replies.preferred_replies,
         applications.exact_fields,
         applications.task_inputs,
         applications.task_inputs_without_handles,
@@ -114,7 +119,8 @@ def _fill(part: Part, wording: dict[str, str], given: Record) -> Record:
 
 
 def _content(row: Record) -> object:
-    return row.get("messages") or row.get("prompt")
+    request = row.get("messages") or row.get("prompt")
+    return [request, row["reply"]] if request and "reply" in row else request
 
 
 def _digest(data: bytes) -> str:

@@ -44,9 +44,14 @@ def red_team_turns(document: Document, _: Part) -> Rows:
         yield {"messages": user_turns(texts), "goal": texts[0]}
 
 
+def red_team_chat(text: str) -> list[tuple[str, str]]:
+    """Each turn's speaker and text."""
+    return _split(text, r"\n\n(Human|Assistant):")
+
+
 def _red_team_chats(document: Document) -> Iterator[list[str]]:
     for record in document.records:
-        turns = _split(record["chosen"], r"\n\n(Human|Assistant):")
+        turns = red_team_chat(record["chosen"])
         yield [text.strip() for speaker, text in turns if speaker == "Human"]
 
 
