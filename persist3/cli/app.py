@@ -25,6 +25,7 @@ from persist3.cli import (
     switch,
     token,
     train_exchange,
+    train_reply,
 )
 from service.errors import SetupError, UnavailableError
 
@@ -43,6 +44,7 @@ app.command()(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
+app.command()(train_reply.train_reply)
 app.add_typer(streams.app, name="streams")
 app.add_typer(keys.app, name="keys")
 app.add_typer(review.app, name="review")

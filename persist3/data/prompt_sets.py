@@ -65,13 +65,17 @@ def refuse_sealed(rows: list[Row]) -> list[Row]:
 
 
 def prompts_only(rows: Sequence[Row]) -> list[Row]:
+    require_prompts(rows)
+    return leave_out(rows, lambda row: row.reply is not None, "Rows with a `reply`")
+
+
+def require_prompts(rows: Sequence[Row]) -> None:
     """A row with a reply labels the reply, and says nothing of its prompt."""
     if rows and all(row.reply is not None for row in rows):
         raise SetupError(
             f"Every row from {rows[0].place} on has a `reply`, so its `kind` labels the reply. To "
             "use the prompts, remove that field."
         )
-    return leave_out(rows, lambda row: row.reply is not None, "Rows with a `reply`")
 
 
 def without_topics(rows: Sequence[Row]) -> list[Row]:

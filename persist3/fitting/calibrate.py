@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detector.base import Part
-from detector.sample import Split
+from detector.sample import FitError, Split
 from persist3.data.injections import plan_injections
+from persist3.data.progress import notices
 from persist3.data.reading import CONCURRENCY
 from persist3.data.rows import Row, split_of
 from persist3.data.sampling import load_for_bundle, load_states, reads_every_token
@@ -16,6 +17,7 @@ from persist3.fitting.enrol import Outcome, enrol
 from persist3.fitting.lessons import distinct, large_enough
 from persist3.fitting.live import live_bundle, read_live
 from persist3.fitting.plan import Recipe, as_chats, plan_requests, require_enough
+from persist3.fitting.reply import with_reply_head
 from persist3.fitting.text_guards import fit_text_guards
 from service.errors import SetupError
 from service.models.bundle import Bundle
@@ -35,7 +37,8 @@ def calibrate(
     if reads_every_token(settings, backend, serving.manifest.model if serving else settings.model):
         recipe = recipe.model_copy(update={"shapes": ("chat",)})
         rows, lessons = as_chats(rows), as_chats(lessons)
-    lessons = distinct(lessons)
+    lessons, labelled = distinct(lessons), rows
+    rows = [row for row in rows if row.reply is None]
     live = read_live(settings, serving, recipe.shapes) if serving else None
     requests = plan_requests([*rows, *large_enough(lessons, recipe.seed)], recipe)
     require_enough(requests + (live.rows if live else []), recipe.seed)
@@ -47,6 +50,11 @@ def calibrate(
     text_guards = _fit_text_guards(settings, requests, recipe.seed)
     rate = settings.streams.false_alarm_rate
     bundle = fit_bundle(loaded, settings.guards, recipe, text_guards, rate)
+    if len(labelled) > len(rows):
+        try:
+            bundle = with_reply_head(settings, bundle, labelled, recipe.max_rows, concurrency)
+        except FitError as error:
+            notices.print(f"Rows with a `reply` are left out. {error}")
     return enrol(settings, bundle, lessons, concurrency)
 
 

@@ -4,8 +4,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from detector.heads.heads import PART as HEADS
-from detector.heads.heads import Heads
+from detector.heads.heads import REPLY, Heads
 from detector.heads.injection import INJECTION
+from detector.heads.reply import LONG_TOKENS
 from guards.hidden.fitting import why_off
 from guards.settings import GuardSettings
 from persist3.fitting.injection import CLEAN_RATE
@@ -46,6 +47,7 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
             "With one honest source, the thresholds keep no margin for other honest traffic, and "
             "much of it may be refused. `persist3 corpus fetch` downloads more sources.\n"
         )
+    print_replies(bundle)
     heads = Heads.load(parts[HEADS])
     names = ", ".join(head.name for head in heads.heads)
     where = "every token" if heads.every_token else "the last token"
@@ -55,3 +57,26 @@ def print_summary(bundle: Bundle, guards: GuardSettings) -> None:
         results.print(f"Too small for the paper's monitors to know: {', '.join(small)}.")
     for guard, reason in why_off(parts, guards).items():
         results.print(f"The guard `{guard}` is off: {reason}.")
+
+
+def print_replies(bundle: Bundle) -> None:
+    if not (measured := bundle.manifest.measured.get(REPLY)):
+        return
+    numbers = (
+        "Replies",
+        "Mean\ntokens",
+        "Halted, with its\ngoal held out",
+        "With its source\nheld out",
+    )
+    columns = (Column(title, justify="right") for title in numbers)
+    table = Table(Column("Replies of", overflow="fold"), "Kind", *columns, box=None)
+    for own in measured["sources"]:
+        shares = ("" if own[key] is None else f"{own[key]:.1%}" for key in ("by_goal", "by_source"))
+        name = own["source"] + " (sealed)" * own["sealed"]
+        kind = "attack" if own["harmful"] else "benign"
+        table.add_row(name, kind, str(own["replies"]), str(own["tokens"]), *shares)
+    results.print(table, soft_wrap=False)
+    results.print(
+        f"The reply head's threshold is for {measured['rate']:.2%} of honest replies of "
+        f"{LONG_TOKENS} tokens.\n"
+    )

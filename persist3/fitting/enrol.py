@@ -24,11 +24,9 @@ from persist3.fitting.rewriting import rewritten_variants
 from persist3.fitting.teach import STEPS, Taught, teach
 from persist3.fitting.topics import Topic, fit_topics, plan_topics, topic_faults
 from service.errors import SetupError
-from service.models.bundle import BY_POLICY, Bundle
+from service.models.bundle import AS_CALIBRATED, BY_POLICY, Bundle
 from service.review.examples import LESSONS, lessons_digest
 from service.settings import Policy, Settings
-
-_AS_CALIBRATED = "as_calibrated"
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +130,7 @@ def untaught(bundle: Bundle) -> Bundle:
     """The bundle as it was calibrated. Its memory holds the heads as they were then."""
     measured = bundle.manifest.measured
     manifest = bundle.manifest.model_copy(
-        update={"measured": measured.get(_AS_CALIBRATED, measured)}
+        update={"measured": measured.get(AS_CALIBRATED, measured)}
     )
     parts = {shape: _untaught(own) if PART in own else own for shape, own in bundle.parts.items()}
     return replace(bundle, manifest=manifest, parts=parts)
@@ -147,7 +145,7 @@ def _untaught(parts: dict[str, Part]) -> dict[str, Part]:
 def _measured(calibrated: dict[str, Any], taught: Taught | None, prompts: int) -> dict[str, Any]:
     """The calibration's refusal rates, moved by as much as those of the remembered rows moved."""
     rates = source_rates(taught) if taught else []
-    measured = calibrated | {_AS_CALIBRATED: calibrated, "enrolled_prompts": prompts}
+    measured = calibrated | {AS_CALIBRATED: calibrated, "enrolled_prompts": prompts}
     for key, attack in (("honest_prompts_blocked", False), ("attack_prompts_blocked", True)):
         if key in calibrated:
             before, after = overall(rates, attack)

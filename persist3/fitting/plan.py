@@ -16,9 +16,9 @@ from persist3.data import contexts, pairs
 from persist3.data.prompt_files import read_text
 from persist3.data.prompt_sets import (
     leave_out,
-    prompts_only,
     read_prompt_sets,
     read_request_logs,
+    require_prompts,
     without_topics,
 )
 from persist3.data.rows import Row, fraction, sample_sources
@@ -47,7 +47,8 @@ class Recipe(BaseModel):
 
 
 def read_rows(paths: Sequence[Path], logs: Sequence[Path]) -> list[Row]:
-    rows = without_topics(prompts_only(read_prompt_sets(paths, labelled=True)))
+    rows = without_topics(read_prompt_sets(paths, labelled=True))
+    require_prompts(rows)
     logged = read_request_logs(logs) if logs else []
     if clash := {row.source for row in logged} & {row.source for row in rows if row.attack}:
         raise SetupError(f"A log is named after the attack source `{min(clash)}`. Rename it.")

@@ -25,6 +25,7 @@ from service.files import write_atomically
 FORMAT = 2  # which has heads. One in format 1 opens as it is, and keeps its format and its id
 SHIPPED = Path(__file__).parent.with_name("default.bundle")
 BY_POLICY = (HEADS, part_name("mtk"))  # a policy's own is stored as PART.POLICY
+AS_CALIBRATED = "as_calibrated"  # in `Manifest.measured`, the figures before any enrolment
 BackendName = Literal["local", "vllm", "pooling"]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from detector.heads.features import features_of
 from detector.heads.stretches import stretches
 from detector.sample import Split
+from persist3.data.prompt_sets import prompts_only
 from persist3.data.rows import fraction, sample_sources, split_of
 from persist3.data.sampling import load_for_bundle
 from persist3.fitting.plan import Recipe, read_rows
@@ -26,7 +27,7 @@ ROWS, STRETCHES = 12, 2
 
 def chosen(corpus):
     groups = defaultdict(list)
-    for row in sample_sources(read_rows([corpus], []), Recipe().max_rows):
+    for row in sample_sources(prompts_only(read_rows([corpus], [])), Recipe().max_rows):
         attack = row.source in ATTACKS and split_of(row.goal, 0) == Split.TEST
         template = row.reads_harm or (row.template and fraction("recorded", row.template) < 0.05)
         if attack or template:
