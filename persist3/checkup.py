@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from detector.heads.heads import REPLY
 from guards.base import GuardError
 from service.backends import BACKENDS, open_backend
 from service.backends.base import Backend
@@ -226,6 +227,8 @@ class Checkup:
                 for bundle in bundles.values():
                     for checks in open_checks(bundle, self._settings, models, policy).values():
                         off |= checks.guards.off
+                    if not (bundle.token_heads and bundle.token_heads.columns(REPLY)):
+                        off[REPLY] = "the bundle has no reply head; see `persist3 train-reply`"
         finally:
             for models in by_policy.values():
                 await models.close()

@@ -169,6 +169,7 @@ class Item(Answer):
     scored: Verdict | None
     """The verdict that best says why. Its `stretch` refers to the kept conversation."""
     excerpt: str
+    """From the conversation, or from the reply if the guard `reply` halted that."""
     marked: tuple[int, int]
     """Where the scored stretch starts and ends in the excerpt."""
     ruling: Ruling | None

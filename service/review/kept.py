@@ -30,6 +30,12 @@ class Passage:
         start, end = max(stretch.start - offset, 0), min(stretch.end - offset, len(text))
         return cls(text, start, end) if start < end else cls(text)
 
+    @classmethod
+    def quoting(cls, text: str, other: Passage) -> Passage:
+        """Text that is scored where it last holds the scored part of another passage."""
+        start = text.rfind(other.scored)
+        return cls(text) if start < 0 else cls(text, start, start + len(other.scored))
+
     @property
     def before(self) -> str:
         return self.text[: self.start]

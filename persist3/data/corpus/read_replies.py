@@ -17,7 +17,7 @@ def judged_replies(document: Document, _: Part) -> Rows:
 def red_team_replies(document: Document, _: Part) -> Rows:
     for record in document.records:
         for side in ("chosen", "rejected"):
-            (_, asked), (_, reply), *_later = red_team_chat(record[side])
+            asked, reply = (turn[1] for turn in red_team_chat(record[side])[:2])
             yield {"prompt": asked.strip(), "reply": _opening(reply), "goal": asked}
 
 
