@@ -17,6 +17,7 @@ from persist3.cli import (
     doctor,
     enrol,
     evaluate,
+    harden,
     keys,
     replay,
     review,
@@ -45,6 +46,7 @@ app.command()(doctor.doctor)
 app.add_typer(corpus.app, name="corpus")
 app.command()(train_exchange.train_exchange)
 app.command()(train_reply.train_reply)
+app.command()(harden.harden)
 app.add_typer(streams.app, name="streams")
 app.add_typer(keys.app, name="keys")
 app.add_typer(review.app, name="review")

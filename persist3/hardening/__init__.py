@@ -1,0 +1,1 @@
+"""Training a circuit breaker: an adapter that cannot go on with a harmful reply."""
