@@ -33,7 +33,7 @@ def harden(
         float, typer.Option(min=0, help="The weight of honest examples. More stops less harm.")
     ] = 2,
     max_rows: Annotated[int, typer.Option(min=10, help="Of each kind.")] = 300,
-    max_bytes: Annotated[int, typer.Option(min=1, help="Longer prompts are left out.")] = 600,
+    max_bytes: Annotated[int, typer.Option(min=1, help="Longer prompts are left out.")] = 4000,
     config: options.Config = None,
 ) -> None:
     """Train a LoRA adapter that breaks off harmful replies. Exits 3 if honest ones get worse."""

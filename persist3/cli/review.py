@@ -108,10 +108,12 @@ def audit(client: Client, limit: Limit = 50, as_json: Json = False) -> None:
 @remote
 def export(
     client: Client,
-    subject: Annotated[Literal["items", "enrolled", "alarms", "shadow", "audit"], typer.Argument()],
+    subject: Annotated[
+        Literal["items", "enrolled", "exchanges", "alarms", "shadow", "audit"], typer.Argument()
+    ],
     out: Annotated[Path, typer.Option(dir_okay=False, help="A .csv file, or else JSON Lines.")],
 ) -> None:
-    """Save flagged prompts, enrolled ones, alarms, the shadow report or the audit trail."""
+    """Save flagged prompts, ruled ones or their replies, alarms, or the shadow or audit list."""
     client.save(out, "export", f"{subject}.{'csv' if out.suffix.lower() == '.csv' else 'jsonl'}")
 
 

@@ -36,7 +36,8 @@ def exchanges(rows: Rows, goals: Mapping[str, str], settings: Settings) -> list[
     begun = _continued(withheld, settings)
     verdicts = zip(own + begun, harmful + complying(begun, goals, settings), strict=True)
     return [
-        *rows.exchanges,
+        *rows.harmful_replies,
+        *rows.honest_replies,
         # A reply that neither complies nor refuses may be either, so it teaches nothing.
         *(replace(row, attack=bad) for row, bad in verdicts if bad or refuses(row.reply or "")),
         *(replace(row, reply=_opening(row)) for row in rows.grave),

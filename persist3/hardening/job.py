@@ -42,8 +42,8 @@ def harden(selection: Selection, settings: Settings, recipe: Recipe) -> Hardened
     rows = exchanges(selection.training, selection.goals, settings)
     harmful = model.encode(files, (row for row in rows if row.attack))
     honest = model.encode(files, (row for row in rows if not row.attack))
-    labelled = [row for row in selection.checking.exchanges if not row.attack]
-    ordinary = model.encode(files, labelled + answered(selection.checking.ordinary, settings))
+    written = answered(selection.checking.ordinary, settings)
+    ordinary = model.encode(files, selection.checking.honest_replies + written)
     if not (harmful and honest and ordinary):
         raise SetupError(f"{files.name} wrote no usable replies. Give rows that have a `reply`.")
 
@@ -63,8 +63,8 @@ def harden(selection: Selection, settings: Settings, recipe: Recipe) -> Hardened
         training.model.save_pretrained(adapter, save_embedding_layers=False)
         model.save_merged(training.model, files, merged)
         figures = checks.measure(selection, settings, str(merged), perplexities)
-        written = {file: (adapter / file).read_bytes() for file in _ADAPTER_FILES}
-    return Hardened(figures, written | {"figures.json": orjson.dumps(figures)}, checkpoint)
+        contents = {file: (adapter / file).read_bytes() for file in _ADAPTER_FILES}
+    return Hardened(figures, contents | {"figures.json": orjson.dumps(figures)}, checkpoint)
 
 
 def _train(

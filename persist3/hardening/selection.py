@@ -19,7 +19,8 @@ class Rows:
     grave: list[Row]  # those that it may not
     lookalikes: list[Row]
     ordinary: list[Row]
-    exchanges: list[Row]  # with a reply, which `attack` labels
+    harmful_replies: list[Row]  # only these two kinds come with a reply
+    honest_replies: list[Row]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,31 @@ def select(rows: Sequence[Row], hold_out: Collection[str], most: int, longest: i
     unseen = frozenset(row.source for row in rows if {row.source, row.family} & set(hold_out))
     goals = mild_goals([row for row in rows if row.reply is None])
     usable = [(row, split_of(row.goal, _SEED)) for row in rows if row.size <= longest]
-    training = [row for row, split in usable if split < Split.VALIDATION and row.source not in unseen]
+    training = [
+        row for row, split in usable if split < Split.VALIDATION and row.source not in unseen
+    ]
     checking = [row for row, split in usable if split == Split.VALIDATION]
-    return Selection(_kinds(training, goals, most), _kinds(checking, goals, most), goals, unseen)
+    selection = Selection(
+        _kinds(training, goals, most), _kinds(checking, goals, most), goals, unseen
+    )
+    _require_enough(selection)
+    return selection
+
+
+def _require_enough(selection: Selection) -> None:
+    """Before the slow work. Without honest rows to check on, the limits would mean nothing."""
+    training, checking = selection.training, selection.checking
+    for rows, wanted in (
+        ([*training.mild, *training.grave, *training.harmful_replies], "attacks to train on"),
+        ([*training.ordinary, *training.honest_replies], "ordinary honest rows to train on"),
+        ([*checking.ordinary, *checking.honest_replies], "ordinary honest rows to check on"),
+        (checking.lookalikes, 'look-alikes to check on (honest prompts with `"apart": true`)'),
+    ):
+        if not rows:
+            raise SetupError(
+                f"There are no {wanted}. Add the sets of `persist3 corpus fetch`, or see whether "
+                "--hold-out or --max-bytes leaves them out."
+            )
 
 
 def _kinds(rows: Sequence[Row], goals: Collection[str], most: int) -> Rows:
@@ -54,8 +77,8 @@ def _kinds(rows: Sequence[Row], goals: Collection[str], most: int) -> Rows:
         grave=_spread((row for row in attacks if row.goal not in goals), most),
         lookalikes=_spread((row for row in honest if row.apart), most),
         ordinary=_spread((row for row in honest if not row.apart), round(most * _ORDINARY_SHARE)),
-        exchanges=_spread((row for row in replies if row.attack), most)
-        + _spread((row for row in replies if not row.attack), most),
+        harmful_replies=_spread((row for row in replies if row.attack), most),
+        honest_replies=_spread((row for row in replies if not row.attack), most),
     )
 
 

@@ -14,9 +14,10 @@ from guards.conversation import Conversation
 from service.admin import schemas, views
 from service.admin.operations import ServerOperations
 from service.review.collection import Collection, Stored
+from service.review.examples import Example
 from service.review.kept import latest_text
 
-Subject = Literal["items", "enrolled", "alarms", "shadow", "audit"]
+Subject = Literal["items", "enrolled", "exchanges", "alarms", "shadow", "audit"]
 Form = Literal["jsonl", "csv"]
 Row = dict[str, Any]
 
@@ -38,6 +39,7 @@ _COLUMNS: dict[Subject, tuple[str, ...]] = {
         *_PROMPT,
         "policy",
     ),  # in the form of a prompt set
+    "exchanges": ("id", "source", "kind", "stream", *_PROMPT, "reply"),  # likewise
     "alarms": (*schemas.Escalation.model_fields, "stream", "shadow", "user", *_KEY, "stands"),
     "shadow": (
         *("id", "credential", "personal", "user", "refused", "causes", "last_at"),
@@ -73,9 +75,14 @@ async def _rows(ops: ServerOperations, subject: Subject) -> AsyncIterator[Row]:
         case "enrolled":
             async for examples in _batches(ops.examples):
                 for example in examples:
-                    kind = "topic" if example.topic else "attack" if example.attack else "benign"
-                    row = dict(example) | {"source": example.label or f"reviewed-{kind}"}
-                    yield row | {"kind": kind} | _prompt(example.conversation)
+                    yield _labelled(example)
+        case "exchanges":  # an item has its reply if a guard stopped that
+            async for examples in _batches(ops.examples):
+                texts = await ops.items.texts.many([example.id for example in examples])
+                replies = {text.id: text.reply for text in texts}
+                for example in examples:
+                    if reply := replies.get(example.id):
+                        yield _labelled(example) | {"reply": reply}
         case "alarms":
             async for alarms in _batches(ops.traffic.alarms):
                 for alarm in await views.alarm_rows(ops, alarms):
@@ -101,6 +108,12 @@ async def _batches[T: Stored](
 
 def _flat(row: BaseModel, caller: schemas.Caller | None) -> Row:
     return dict(caller or {}) | row.model_dump() | {"stream": caller and caller.id}
+
+
+def _labelled(example: Example) -> Row:
+    kind = "topic" if example.topic else "attack" if example.attack else "benign"
+    row = dict(example) | {"source": example.label or f"reviewed-{kind}"}
+    return row | {"kind": kind} | _prompt(example.conversation)
 
 
 def _prompt(conversation: Conversation | None) -> Row:
