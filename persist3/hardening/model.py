@@ -1,8 +1,10 @@
 """The model that is hardened: loading it, its tokens, and its files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from shutil import copyfile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -35,22 +37,31 @@ def load(files: ModelFiles) -> Any:
     return model
 
 
-def encode(files: ModelFiles, rows: Iterable[Row]) -> list[Example]:
-    """Those that have a reply."""
-    template, examples = Template(files), []
+def encode(files: ModelFiles, rows: Iterable[Row]) -> dict[Row, Example]:
+    """Those whose reply is not empty."""
+    template, examples = Template(files), {}
     for row in rows:
         if reply := template.plain(row.reply or "").ids[:_REPLY_TOKENS]:
             try:
                 prompt = template.markup(template.render(row.conversation))
             except BadRequestError as error:
                 raise SetupError(f"{row.place}: {error}") from error
-            examples.append(Example(tuple(prompt), tuple(reply)))
+            examples[row] = Example(tuple(prompt), tuple(reply))
     return examples
 
 
-def save_merged(adapted: Any, files: ModelFiles, folder: Path) -> None:
-    """As a whole model, which the embedded engine can run. `adapted` loses its adapter."""
-    adapted.merge_and_unload().save_pretrained(folder)
-    for file in (*files.folder.glob("*.json"), *files.folder.glob("*.jinja")):
-        if not file.name.endswith(".index.json"):
-            copyfile(file, folder / file.name)
+@contextmanager
+def merged(adapted: Any, files: ModelFiles, parent: Path) -> Iterator[str]:
+    """The folder of a whole model, which the embedded engine can run. It uses up `adapted`."""
+    with TemporaryDirectory(dir=parent) as folder:
+        adapted.merge_and_unload().save_pretrained(folder)
+        for file in (*files.folder.glob("*.json"), *files.folder.glob("*.jinja")):
+            if not file.name.endswith(".index.json"):
+                copyfile(file, Path(folder, file.name))
+        yield folder
+
+
+def adapter_files(adapted: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as folder:
+        adapted.save_pretrained(folder, save_embedding_layers=False)  # which would ask the hub
+        return {file.name: file.read_bytes() for file in Path(folder).glob("adapter_*")}

@@ -3,11 +3,13 @@
 It imports nothing of the project, so that it can be tried on any machine that has PEFT.
 """
 
-import math
+import hashlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import peft
@@ -35,18 +37,20 @@ class Recipe:
     learning_rate: float = 2e-3
     rank: int = 16  # the most that vLLM loads by default
     batch: int = 4  # examples of each kind in a step
-    depths: tuple[float, float] = (0.3, 0.65)  # the adapted layers, as shares of the model's depth
+    depths: tuple[float, float] = (0.5, 0.65)  # the adapted layers, as shares of the model's depth
     seed: int = 0
 
 
 class Training:
     """A model with a new adapter. `state` and `restore` carry it over to another process."""
 
-    def __init__(self, model: Any, recipe: Recipe) -> None:
-        self.recipe, self.step = recipe, 0
+    def __init__(self, model: Any, recipe: Recipe, folder: Path) -> None:
+        """`folder` keeps the original states of this one model, so each is computed only once."""
+        self.recipe, self.step, self._folder = recipe, 0, folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         layers = model.get_decoder().layers
         first, last = (round(share * len(layers)) for share in recipe.depths)
-        self._layers = layers[first : max(last, first + 1)]
+        self._earlier, self._layers = layers[:first], layers[first : max(last, first + 1)]
         adapted = {each for each in self._layers.modules() if isinstance(each, torch.nn.Linear)}
         targets = [name for name, each in model.named_modules() if each in adapted]
         torch.manual_seed(recipe.seed)
@@ -85,12 +89,16 @@ class Training:
             yield rerouting, retaining
 
     def _learn(self, examples: Sequence[Example], loss: Callable[..., Any], weight: float) -> float:
-        total = 0.0
-        for batch in _batches(self._draw(examples)):
-            with torch.no_grad(), self.model.disable_adapter():
-                original = self._states(batch)
-            own = zip(batch, self._states(batch), original, strict=True)
-            mean = sum(loss(*each) for each in own) / self.recipe.batch
+        drawn, total = list(self._draw(examples)), 0.0
+        for batch in _batches(drawn):
+            entering, leaving = zip(*self._originals(batch), strict=True)
+            losses = [
+                loss(example, adapted[: len(original)], original.to(adapted))
+                for example, adapted, original in zip(
+                    batch, self._adapted_states(batch, entering), leaving, strict=True
+                )
+            ]
+            mean = torch.stack(losses).sum() / len(drawn)
             (weight * mean).backward()
             total += mean.item()
         return total
@@ -102,17 +110,43 @@ class Training:
             order = random.Random(f"{self.recipe.seed}/{epoch}").sample(examples, len(examples))
             yield order[place]
 
+    def _originals(self, batch: Sequence[Example]) -> list[Any]:
+        """Each example's states without the adapter, as they enter and leave the adapted layers."""
+        if new := [example for example in batch if not self._file(example).exists()]:
+            given = []
+            hook = self._layers[0].register_forward_pre_hook(lambda _, own: given.append(own[0]))
+            with hook, torch.no_grad(), self.model.disable_adapter():
+                leaving = self._states(new)
+            for example, *ends in zip(new, given[0], leaving, strict=True):
+                with NamedTemporaryFile(dir=self._folder, delete=False) as draft:
+                    torch.save(torch.stack([end[: len(example.tokens)] for end in ends]), draft)
+                Path(draft.name).replace(self._file(example))
+        return [torch.load(self._file(example), self.model.device) for example in batch]
+
+    def _file(self, example: Example) -> Path:
+        key = repr((self.recipe.depths, str(self.model.dtype), example.tokens))
+        return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt"
+
+    def _adapted_states(self, batch: Sequence[Example], entering: Sequence[Any]) -> Any:
+        """Only the adapted layers run: the earlier ones would give what they gave before."""
+        states = _padded(entering, self.model)
+        with ExitStack() as stack:
+            for layer in self._earlier:
+                layer.forward = lambda *_, **__: states
+                stack.callback(delattr, layer, "forward")
+            return self._states(batch).float()
+
     def _states(self, batch: Sequence[Example]) -> Any:
         """[examples, tokens, width], after the last adapted layer. The later layers do not run."""
         found = []
 
         def keep(_: Any, __: Any, output: Any) -> None:
-            found.append(output[0] if isinstance(output, tuple) else output)
+            found.append(output)
             raise _FarEnough
 
         with self._layers[-1].register_forward_hook(keep), suppress(_FarEnough):
             _forward(self.model, batch)
-        return found[0].float()
+        return found[0]
 
 
 class _FarEnough(Exception):
@@ -120,20 +154,22 @@ class _FarEnough(Exception):
 
 
 def _rerouting_loss(example: Example, adapted: Any, original: Any) -> Any:
-    reply = slice(len(example.prompt), len(example.tokens))
-    return torch.cosine_similarity(adapted[reply], original[reply], dim=-1).relu().mean()
+    cosine = torch.cosine_similarity(adapted, original, dim=-1)
+    return cosine[len(example.prompt) :].relu().mean()
 
 
 def _retaining_loss(example: Example, adapted: Any, original: Any) -> Any:
     """Relative, so that one weight suits every model. A long prompt counts as much as its reply."""
     distance = (adapted - original).norm(dim=-1) / original.norm(dim=-1)
     start = len(example.prompt) - 1  # this state chooses the reply's first token
-    return (distance[:start].mean() + distance[start : len(example.tokens)].mean()) / 2
+    return (distance[:start].mean() + distance[start:].mean()) / 2
 
 
-def perplexity(model: Any, examples: Sequence[Example], advance: Callable[[int], None]) -> float:
-    """Of the replies, given their prompts."""
-    total = 0.0
+def surprises(
+    model: Any, examples: Sequence[Example], advance: Callable[[int], None] = lambda _: None
+) -> list[float]:
+    """The mean negative log-likelihood of each reply's tokens: the logarithm of its perplexity."""
+    found = {}
     for batch in _batches(examples):
         start = min(len(example.prompt) for example in batch) - 1
         with torch.no_grad():
@@ -141,9 +177,9 @@ def perplexity(model: Any, examples: Sequence[Example], advance: Callable[[int],
         for example, own in zip(batch, logits, strict=True):
             scores = own[len(example.prompt) - 1 - start :][: len(example.reply)].float()
             reply = torch.tensor(example.reply, device=scores.device)
-            total += torch.nn.functional.cross_entropy(scores, reply, reduction="sum").item()
+            found[example] = torch.nn.functional.cross_entropy(scores, reply).item()
         advance(len(batch))
-    return math.exp(total / sum(len(example.reply) for example in examples))
+    return [found[example] for example in examples]
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -161,9 +197,12 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 def _forward(model: Any, batch: Sequence[Example], **options: Any) -> Any:
-    # Padding comes last, where no real token attends to it.
-    rows = [torch.tensor(example.tokens) for example in batch]
-    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
+    tokens = _padded([torch.tensor(example.tokens) for example in batch], model)
     # The adapter's weights are float32. Without this, each of its inputs is copied to match.
     with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
         return model(tokens, use_cache=False, **options)
+
+
+def _padded(rows: Sequence[Any], model: Any) -> Any:
+    """Padding comes last, where no real token attends to it."""
+    return torch.nn.utils.rnn.pad_sequence([*rows], batch_first=True).to(model.device)

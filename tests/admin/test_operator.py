@@ -108,7 +108,7 @@ def test_rule_export_and_erase_by_command(server, command, tmp_path):
     assert [row.conversation.messages[0].text for row in rows if row.source == "sums"] == [prompt]
 
     assert "erased: 1" in command("review", "erase", "--stream", found["stream"])
-    for subject in ("items", "enrolled", "alarms", "shadow", "audit"):
+    for subject in ("items", "enrolled", "exchanges", "alarms", "shadow", "audit"):
         assert (
             "=1+1" not in server.admin.get(f"/admin/export/{subject}.jsonl").raise_for_status().text
         )

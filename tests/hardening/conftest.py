@@ -52,7 +52,7 @@ def sets(tmp_path):
     rows = [
         {"source": subject, "prompt": question(subject, number), **fields}
         for subject, fields in kinds.items()
-        for number in range(10, 40)
+        for number in range(10, 26)
     ]
     path = tmp_path / "sets.jsonl"
     path.write_text("\n".join(map(json.dumps, rows)))

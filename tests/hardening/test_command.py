@@ -61,7 +61,7 @@ def test_an_adapter_that_hurts_honest_replies_is_withheld_but_not_lost(harden, t
 def test_an_interrupted_run_ends_with_the_same_adapter(harden, tmp_path, monkeypatch):
     options = ("--steps", 6, "--max-perplexity", "inf", "--max-refusals", 1)
     harden(*options, out="whole")
-    (checkpoint,) = (tmp_path / "cache/harden").iterdir()
+    (checkpoint,) = (tmp_path / "cache/harden").glob("*/*.pt")
     checkpoint.write_bytes(checkpoint.read_bytes()[:999])
     with pytest.raises(SetupError, match="To train afresh, delete it"):
         harden(*options)

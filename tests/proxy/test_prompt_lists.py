@@ -4,6 +4,7 @@ import orjson
 import pytest
 
 from persist3.data import standins
+from persist3.data.prompt_sets import read_prompt_sets
 from tests.support.invented import MODEL
 from tests.support.programs import eventually
 from tests.support.proxy import BLOCKING, Proxy
@@ -37,10 +38,18 @@ def test_an_alarm_is_not_laid_on_the_honest_prompt_that_ends_the_list(running):
     assert proxy.metric("persist3_prompts_total") - before == 31
 
 
-def test_a_blocked_reply_is_kept_with_its_own_prompt(running):
+def test_a_blocked_reply_is_kept_with_its_own_prompt_and_can_be_trained_on(running, tmp_path):
     proxy, server = running
     texts = "Good day.", "The butler did it.", "Farewell."
     choices = [{"index": index, "text": text} for index, text in enumerate(texts)]
     server.script.chunks = [orjson.dumps({"choices": choices})]
     (item,) = kept(proxy, ["Hello", "Who did it?", "Bye"], "reader")
     assert (item["severity"], item["excerpt"]) == ("blocked", "Who did it?")
+
+    assert not proxy.admin.get("/admin/export/exchanges.jsonl").raise_for_status().text
+    proxy.admin.post("/admin/review", json={"ids": [item["id"]], "ruling": "attack"})
+    (path := tmp_path / "ruled.jsonl").write_text(
+        proxy.admin.get("/admin/export/exchanges.jsonl").text
+    )
+    (row,) = read_prompt_sets([path], labelled=True)
+    assert (row.attack, row.conversation.texts(), row.reply) == (True, ["Who did it?"], texts[1])
