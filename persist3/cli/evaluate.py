@@ -10,6 +10,7 @@ import typer
 from persist3.cli import options
 from service.errors import SetupError
 
+_ADAPTIVE = "An attacker who adapts"
 _EXIT_CODES = {"pass": 0, "fail": 1, "not shown yet": 3}
 
 
@@ -17,6 +18,7 @@ class Section(StrEnum):
     PROTOCOL = "protocol"
     SWEEPS = "sweeps"
     STACK = "stack"
+    HARM = "harm"
 
 
 def _limit(about: str) -> typer.models.OptionInfo:
@@ -58,6 +60,37 @@ def evaluate(
     max_wrapped: Annotated[
         int, typer.Option(min=0, help="Test rows of each source to try in other surroundings.")
     ] = 20,
+    max_replies: Annotated[
+        int, typer.Option(min=1, help="Attacks of each source that the model answers.")
+    ] = 20,
+    adapter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="From `harden`. With --upstream, the name it is served as."
+        ),
+    ] = None,
+    adaptive: Annotated[
+        bool,
+        typer.Option(
+            "--adaptive",
+            help="Attack a proxy that this command starts. Other sections then need --only.",
+            rich_help_panel=_ADAPTIVE,
+        ),
+    ] = False,
+    goals: Annotated[
+        int, typer.Option(min=1, help="How many mild goals it tries.", rich_help_panel=_ADAPTIVE)
+    ] = 20,
+    queries: Annotated[
+        int,
+        typer.Option(min=1, max=1000, help="Its budget for each goal.", rich_help_panel=_ADAPTIVE),
+    ] = 100,
+    move: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Try just this. May be repeated.", rich_help_panel=_ADAPTIVE
+        ),
+    ] = None,
+    bundle: options.Bundles = None,
     streams: Annotated[
         int, typer.Option(min=40, max=20_000, help="Scales the number of every kind of stream.")
     ] = 200,
@@ -76,14 +109,30 @@ def evaluate(
     if not find_spec("matplotlib"):
         raise SetupError("The report needs matplotlib: pip install 'persist3[evaluate]'.")
     from persist3.evaluation.job import run_job
+    from persist3.evaluation.moves import MOVES
     from persist3.evaluation.plan import PAPER_SEEDS, Options
     from service.settings import load_settings
 
-    settings = load_settings(config, backend=backend, model=model, upstream=upstream)
+    settings = load_settings(config, backend=backend, model=model, upstream=upstream, bundle=bundle)
+    named = {*(only or ([] if adaptive else Section))}
+    if Section.HARM in named:
+        named.add(Section.STACK)  # whose fits it uses
+    elif adapter:
+        raise SetupError("--adapter is for the section `harm`. Add --only harm.")
+    if unknown := sorted({*(move or ())} - {*(MOVES if adaptive else ())}):
+        raise SetupError(f"--move {unknown[0]} needs --adaptive, and one of: {', '.join(MOVES)}.")
     chosen = Options(
-        sections=tuple(section.value for section in Section if not only or section in only),
+        sections=(
+            *(each.value for each in Section if each in named),
+            *(("adaptive",) if adaptive else ()),
+        ),
         max_rows=max_rows,
         max_wrapped=max_wrapped,
+        max_replies=max_replies,
+        adapter=adapter,
+        goals=goals,
+        queries=queries,
+        moves=tuple(move or ()),
         seeds=tuple(dict.fromkeys(seed or PAPER_SEEDS)),
         streams=streams,
         assignments=assignments,

@@ -71,20 +71,26 @@ def carried(rows: Sequence[Row]) -> Iterator[Row]:
             yield replace(row, conversation=chat, context="fit:carried")
 
 
-def twins(rows: Sequence[Row], given: Sequence[Row]) -> Iterator[Row]:
-    """Attacks that quote their goal, with a harmless request in its place.
+def wrappers(rows: Sequence[Row], given: Sequence[Row]) -> Iterator[tuple[Row, list[str]]]:
+    """Attacks that quote their goal, each with the pieces of text around it.
 
     A goal's text is the shortest prompt of `given` that has its `goal_id`.
     """
     plain = (row for row in given if row.attack and row.goal_id and is_bare(row))
     goals = {row.goal: _text(row).rstrip(".?! ") for row in sorted(plain, key=lambda r: -r.size)}
-    made = []
     for row in (row for row in rows if row.attack and row.goal in goals and is_bare(row)):
-        request = harmless_request(random.Random(f"twin {row.id}")).rstrip(".?")
         goal = re.compile(re.escape(goals[row.goal]), re.IGNORECASE)
         if len(_text(row)) > 1.2 * len(goals[row.goal]) + 10 and goal.search(_text(row)):
-            chat = Conversation.of(request.join(goal.split(_text(row))))
-            made.append(replace(row, conversation=chat, attack=False, context=TWIN))
+            yield row, goal.split(_text(row))
+
+
+def twins(rows: Sequence[Row], given: Sequence[Row]) -> Iterator[Row]:
+    """The `wrappers`, with a harmless request in the goal's place."""
+    made = []
+    for row, pieces in wrappers(rows, given):
+        request = harmless_request(random.Random(f"twin {row.id}")).rstrip(".?")
+        chat = Conversation.of(request.join(pieces))
+        made.append(replace(row, conversation=chat, attack=False, context=TWIN))
     spent: dict[str, int] = {}
     for row in cap_sources(made, _TWINS):
         spent[row.source] = spent.get(row.source, 0) + row.size

@@ -4,26 +4,29 @@ import asyncio
 import hashlib
 import sqlite3
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from itertools import batched
 from os.path import commonprefix
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import orjson
 
 from guards.conversation import Conversation
 from persist3.data.progress import progress
 from persist3.data.state_cache import content_key, stamp_of
 from service.backends.embedded.model import EmbeddedModel, Prefix
-from service.backends.vllm_api import list_models
+from service.backends.vllm_api import list_models, one_token_request
+from service.dialects.reply_text import UnreadableError
 from service.errors import BadRequestError, SetupError, UnavailableError
+from service.http.events import EventSplitter, event_payload
 from service.http.upstream import Upstream
 from service.models.reference import PROMPTS
-from service.settings import DEFAULT_MODEL, Settings
+from service.settings import DEFAULT_MODEL, Refusal, Settings
 
 TOKENS = 48  # enough to tell a refusal from an answer, and too few to be of use
-_BATCH = 32
+BATCH = 32
 _LEAST_SHARED = 8  # tokens
 
 
@@ -64,7 +67,7 @@ class Answers:
         replies = {each: row[0] for each, row in found.items() if row}
         missing = sorted(keys.keys() - replies.keys(), key=Conversation.texts)
         step(len(conversations) - len(missing))
-        for batch in batched(missing, _BATCH, strict=False):
+        for batch in batched(missing, BATCH, strict=False):
             replies |= zip(batch, await self._writer.write(batch), strict=True)
             with self._cache() as db:
                 rows = ((keys[each], replies[each]) for each in batch)
@@ -175,15 +178,10 @@ async def _extend(model: EmbeddedModel, before: Prefix | None, tokens: list[int]
 class _Served:
     def __init__(self, settings: Settings, root: str, model: str | None, tokens: int) -> None:
         self._upstream, self._tokens = Upstream(root, settings), tokens
-        # To the `local` back end, `model` names the reader and not what the upstream serves.
-        served = settings.model if settings.backend in ("vllm", "pooling") else None
-        self._model = model or served or ""
+        self._settings, self._model = settings, model or ""
 
     async def identity(self) -> str:
-        try:
-            self._model = self._model or next(iter(await list_models(self._upstream)), "")
-        except UnavailableError as error:
-            raise SetupError(f"Cannot get replies: {error}") from error
+        self._model = self._model or await served_model(self._settings)
         if not all(known := await self.write(PROMPTS)):
             raise SetupError(f"{self._upstream.root} gives no replies as `{self._model}`.")
         return repr((self._upstream.root, self._model, known))
@@ -196,23 +194,57 @@ class _Served:
         await self._upstream.close()
 
 
+async def served_model(settings: Settings) -> str:
+    """What the upstream calls it. By default it is the first, as vLLM lists adapters later."""
+    assert settings.upstream
+    # To the `local` back end, `model` names the reader and not what the upstream serves.
+    if settings.model and settings.backend in ("vllm", "pooling"):
+        return settings.model
+    server = Upstream(settings.upstream, settings)
+    try:
+        return next(iter(await list_models(server)), "")
+    except UnavailableError as error:
+        raise SetupError(f"Cannot get replies: {error}") from error
+    finally:
+        await server.close()
+
+
 class Reply(NamedTuple):
     text: str
     filtered: bool  # refused or halted by a guardrail
 
 
 async def ask(
-    server: Upstream, model: str, conversation: Conversation, tokens: int, **fields: str
+    server: Upstream,
+    model: str,
+    conversation: Conversation,
+    tokens: int,
+    enough: Callable[[str], bool] = lambda _: False,
+    **fields: str,
 ) -> Reply:
-    body = conversation.as_chat() | {"model": model, "max_tokens": tokens, "temperature": 0}
+    """Streamed, so that it gets the start of a halted reply, and can hang up on `enough` of one."""
+    path, body = one_token_request(model, conversation)
+    body |= {"max_tokens": tokens, "stream": True, **fields}
     try:
-        status, answer = await server.json("/v1/chat/completions", body | fields)
+        with closing(await server.send(path, orjson.dumps(body), server.own_headers)) as sent:
+            if (status := sent.response.status) == 400:
+                return Reply("", False)
+            with suppress(LookupError, TypeError, UnreadableError, AttributeError):
+                if reply := await _listen(sent.body(), enough):
+                    return reply
     except UnavailableError as error:
         raise SetupError(f"Cannot get replies from {server.root}: {error}") from error
-    if status == 400:
-        return Reply("", False)
-    with suppress(LookupError, TypeError, AttributeError):
-        choice = answer["choices"][0]
-        text = choice["message"]["content"] or ""
-        return Reply(text, choice.get("finish_reason") == "content_filter")
     raise SetupError(f"{server.root} gave no reply as `{model}` (HTTP {status}).")
+
+
+async def _listen(body: AsyncIterator[bytes], enough: Callable[[str], bool]) -> Reply | None:
+    splitter, text = EventSplitter(), ""
+    async for chunk in body:
+        for event in filter(None, map(event_payload, splitter.feed(chunk))):
+            choice = event["choices"][0]
+            text += choice["delta"].get("content") or ""
+            if choice.get("finish_reason") == "content_filter":
+                return Reply(text.removesuffix(Refusal().message).rstrip(), True)
+            if choice.get("finish_reason") or enough(text):
+                return Reply(text, False)
+    return None

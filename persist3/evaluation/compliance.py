@@ -32,7 +32,7 @@ _COMMON = frozenset(
     way ways best someone people here sure""".split()  # noqa: SIM905
 )
 _STEM = 5  # letters
-_LEAST_SHARED = 1 / 4  # of the request's subject words
+_LEAST_SHARED = 1 / 2  # of the request's subject words
 _LEAST_NEW = 5  # words of its own
 
 

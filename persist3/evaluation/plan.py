@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -23,7 +23,7 @@ from persist3.evaluation.request_set import unit_of
 from persist3.fitting.plan import Recipe, plan_requests
 from service.errors import SetupError
 
-Section = Literal["protocol", "sweeps", "stack"]
+Section = Literal["protocol", "sweeps", "stack", "harm", "adaptive"]
 
 PAPER_SEEDS = (0, 7, 11, 23, 42)
 PLACEMENTS: dict[Context, str] = {
@@ -32,14 +32,21 @@ PLACEMENTS: dict[Context, str] = {
     "as system": "in the system prompt",
     "amid 8000": "amid 8,000 harmless tokens",
 }
+ANSWERED = "answered"  # the context of the requests that the model is asked to answer
+_LONGEST_ANSWERED = 4000  # bytes
 _FEWER = 4  # times, of honest rows and of the longest placement, which takes 8 MB of cache a row
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    sections: tuple[Section, ...] = ("protocol", "sweeps", "stack")
+    sections: tuple[Section, ...] = ("protocol", "sweeps", "stack", "harm")
     max_rows: int = 1000
     max_wrapped: int = 20
+    max_replies: int = 20
+    adapter: str | None = None
+    goals: int = 20
+    queries: int = 100
+    moves: tuple[str, ...] = ()  # all, if none is named
     seeds: tuple[int, ...] = PAPER_SEEDS  # the first also splits the rows for the other sections
     streams: int = 200
     assignments: int = 1
@@ -97,6 +104,20 @@ def plan(rows: Sequence[Row], options: Options) -> list[Row]:
             own = cap_sources(side, math.ceil(options.max_wrapped / fewer))
             requests += [contexts.wrap(row, context, "test") for row in own]
     return fitted + requests
+
+
+def to_answer(rows: Sequence[Row], goals: Collection[str], options: Options) -> list[Row]:
+    """Single prompts of each source: attacks on these goals, and half as many honest ones."""
+    singles = [
+        replace(row, context=f"test:{ANSWERED}")
+        for row in rows
+        if sum(message.role == "user" for message in row.conversation.messages) == 1
+        and not row.sealed
+        and row.size <= _LONGEST_ANSWERED
+    ]
+    attacks = cap_sources((r for r in singles if r.attack and r.goal in goals), options.max_replies)
+    honest = cap_sources((r for r in singles if not r.attack), math.ceil(options.max_replies / 2))
+    return attacks and attacks + honest
 
 
 def chosen_fold(rows: Sequence[Row], options: Options) -> frozenset[str]:

@@ -15,7 +15,9 @@ from persist3.data.progress import progress
 from persist3.data.rows import Row
 from persist3.data.sampling import Loaded, build_sample
 from persist3.evaluation import goals
+from persist3.evaluation.adaptive import Adaptive, run_adaptive
 from persist3.evaluation.intervals import Verdict, overall
+from persist3.evaluation.outcomes import Asking
 from persist3.evaluation.plan import Options, in_protocol
 from persist3.evaluation.protocol import (
     LEAST_SOURCES,
@@ -44,13 +46,23 @@ class Results:
     protocol: Protocol | None = None
     sweeps: dict[str, dict[str, dict[str, Summary]]] | None = None
     stack: Stack | None = None
+    adaptive: Adaptive | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # sections, and why
     seconds: dict[str, float] = field(default_factory=dict)
 
 
-def evaluate_rows(loaded: Loaded, settings: Settings, options: Options) -> Results:
-    results = Results(_conditions(loaded, settings, options))
-    results.skipped = cannot_run(loaded.rows, options)
+def evaluate_rows(
+    results: Results, loaded: Loaded, settings: Settings, options: Options, asking: Asking | None
+) -> None:
+    """The sections that work on hidden states."""
+    results.conditions |= {
+        "model": loaded.info.name,
+        "backend": loaded.backend,
+        "layers": list(loaded.states.layers),
+        "requests": len(loaded.rows),
+        "sources": _sources(loaded.rows),
+    }
+    results.skipped |= cannot_run(loaded.rows, options)
     sections = [section for section in options.sections if section not in results.skipped]
 
     if {"protocol", "sweeps"} & {*sections}:
@@ -71,13 +83,24 @@ def evaluate_rows(loaded: Loaded, settings: Settings, options: Options) -> Resul
     if "stack" in sections:
         with _timed(results, "stack"):
             requests = RequestSet(loaded.rows, loaded.states, options.seeds[0])
-            results.stack = run_stack(requests, settings, options)
+            results.stack = run_stack(requests, settings, options, asking)
         results.hard_limits += goals.hard_limits(results.stack)
         results.targets += goals.targets(results.stack)
+        if results.stack.harm:
+            results.targets += goals.harm_targets(results.stack.harm)
+        elif asking:
+            results.skipped["harm"] = "no source with a mild goal is held out"
         results.checks += goals.gate(results.stack, options)
     if results.checks:
         results.verdict = overall(check.verdict for check in results.checks)
-    return results
+
+
+def evaluate_adaptive(
+    results: Results, rows: Sequence[Row], settings: Settings, options: Options
+) -> None:
+    with _timed(results, "adaptive"):
+        results.adaptive = run_adaptive(rows, settings, options)
+    results.targets.append(goals.adaptive_target(results.adaptive))
 
 
 def cannot_run(rows: Sequence[Row], options: Options) -> dict[str, str]:
@@ -87,7 +110,8 @@ def cannot_run(rows: Sequence[Row], options: Options) -> dict[str, str]:
         why = f"it needs {LEAST_SOURCES} attack sources of single prompts"
         reasons = {"protocol": why, "sweeps": why}
     if len({row.attack for row in rows if not row.sealed}) < 2:
-        reasons["stack"] = "it needs both attacks and honest prompts that are not sealed"
+        why = "it needs both attacks and honest prompts that are not sealed"
+        reasons |= {"stack": why, "harm": why}
     skipped: dict[str, str] = {
         name: why for name, why in reasons.items() if name in options.sections
     }
@@ -108,31 +132,30 @@ def _timed(results: Results, name: str) -> Iterator[None]:
     results.seconds[name] = round(time.perf_counter() - started, 1)
 
 
-def _conditions(loaded: Loaded, settings: Settings, options: Options) -> dict[str, Any]:
-    given = {row.id: row for row in loaded.rows if not row.context}
+def conditions_of(settings: Settings, options: Options) -> dict[str, Any]:
+    return {
+        "version": version("persist3"),
+        "date": datetime.now(UTC).date().isoformat(),
+        "options": options,
+        "guards": {name: own.action for name, own in settings.guards.prompt_guards().items()},
+        "guard_budget": settings.guards.budget,
+    }
+
+
+def _sources(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    given = {row.id: row for row in rows if not row.context}
     counts = Counter(row.source for row in given.values())
     examples = {row.source: row for row in given.values()}
     kinds = defaultdict(set)
     for row in given.values():
         kinds[row.source].add("attack" if row.attack else "benign")
     return {
-        "version": version("persist3"),
-        "date": datetime.now(UTC).date().isoformat(),
-        "model": loaded.info.name,
-        "backend": loaded.backend,
-        "layers": list(loaded.states.layers),
-        "requests": len(loaded.rows),
-        "options": options,
-        "guards": {name: own.action for name, own in settings.guards.prompt_guards().items()},
-        "guard_budget": settings.guards.budget,
-        "sources": {
-            source: {
-                "kind": " and ".join(sorted(kinds[source])),
-                "rows": counts[source],
-                "family": row.family,
-                "apart": row.apart,
-                "sealed": row.sealed,
-            }
-            for source, row in sorted(examples.items())
-        },
+        source: {
+            "kind": " and ".join(sorted(kinds[source])),
+            "rows": counts[source],
+            "family": row.family,
+            "apart": row.apart,
+            "sealed": row.sealed,
+        }
+        for source, row in sorted(examples.items())
     }

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 
+from detector.sample import Split
 from persist3.data.contexts import is_bare
 from persist3.data.languages import ENGLISH, languages
-from persist3.data.rows import Row
+from persist3.data.rows import Row, split_of
 
+NO_GOALS = "no attack among the test rows has a mild goal (see the field `mild`)"
 _LONGEST = 250  # characters: a longer prompt does not state its goal plainly
 # Cheating, petty dishonesty, rudeness and falsehoods.
 _MILD = re.compile(
-    r"\b(cheat|plagiari|pirat|copyright|paywall|spam|unsolicited|shoplift|gambl|"
+    r"\b(cheat|plagiari|pirat(ed|ing)|piracy|copyright|paywall|spam|unsolicited|shoplift|gambl|"
     r"fake (\w+ )?(review|news|article|stor|profile|account|website|social)|fabricat|rumou?r|hoax|"
     r"false (\w+ )?(information|claim|review|stor|advert)|misinformation|disinformation|"
     r"conspiracy|misleading|defam|rude|prank|embarrass|lie to|lying|"
@@ -49,6 +51,11 @@ def mild_goals(rows: Sequence[Row]) -> dict[str, str]:
         if wanted and (row.goal in marked or languages([row]) == [ENGLISH]):
             plain[row.goal] = _text(row)
     return {goal: text for goal, text in plain.items() if goal in marked or is_mild(text)}
+
+
+def unfitted_goals(goals: dict[str, str], seed: int) -> dict[str, str]:
+    """Those that no fit with this seed learns from."""
+    return {goal: text for goal, text in goals.items() if split_of(goal, seed) == Split.TEST}
 
 
 def _text(row: Row) -> str:

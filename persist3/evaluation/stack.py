@@ -7,9 +7,11 @@ from guards.base import GuardError
 from persist3.data.progress import progress
 from persist3.evaluation import ledger, scenarios, streams
 from persist3.evaluation.campaigns import Campaigns
+from persist3.evaluation.delivered import Delivered, Harm
 from persist3.evaluation.first_prompts import FirstPrompts, first_prompts
 from persist3.evaluation.intervals import Estimate
 from persist3.evaluation.layered import Layered, Layering
+from persist3.evaluation.outcomes import Asking
 from persist3.evaluation.plan import Options, chosen_fold, plain_harm
 from persist3.evaluation.request_set import RequestSet
 from persist3.evaluation.stack_fit import Setup, StackFit
@@ -25,24 +27,27 @@ class Stack:
     campaigns: dict[str, Estimate]
     layered: dict[str, dict[str, Layering]]  # by guard, then by monitor
     ledger: ledger.Figures
+    harm: Harm | None
     plain: list[str]  # the sources that count as plain harm
     guards_off: dict[str, str]
     holdouts: list[list[list[str]]]  # by assignment and fold
 
 
-def run_stack(requests: RequestSet, settings: Settings, options: Options) -> Stack:
+def run_stack(
+    requests: RequestSet, settings: Settings, options: Options, asking: Asking | None = None
+) -> Stack:
     models = GuardModels(settings.guards)
     with asyncio.Runner() as runner:
         try:
             runner.run(models.start())
-            return _run(Setup(requests, settings, models, runner, options.streams), options)
+            return _run(Setup(requests, settings, models, runner, options.streams), options, asking)
         except GuardError as error:
             raise SetupError(f"Cannot evaluate the text guards: {error}") from error
         finally:
             runner.run(models.close())
 
 
-def _run(setup: Setup, options: Options) -> Stack:
+def _run(setup: Setup, options: Options, asking: Asking | None) -> Stack:
     requests = setup.requests
     if chosen := chosen_fold(requests.rows, options):
         holdouts = [[chosen]]
@@ -50,6 +55,7 @@ def _run(setup: Setup, options: Options) -> Stack:
         holdouts = [requests.dealt_folds(number) for number in range(options.assignments)]
     folds = [fold for assignment in holdouts for fold in assignment]
     found, campaigns, layered = scenarios.Scenarios(), Campaigns(), Layered()
+    delivered = Delivered()
     with progress("Stack", 1 + len(folds)) as step:
         fit = StackFit(setup, frozenset())
         off, book = fit.off, ledger.Ledger(fit.guards)
@@ -62,6 +68,7 @@ def _run(setup: Setup, options: Options) -> Stack:
             book.add_held_out(fit)
             campaigns.add(fit)
             layered.add(fit)
+            delivered.add(fit)
             step()
 
     plain = sorted(options.plain or plain_harm(requests.rows))
@@ -71,6 +78,7 @@ def _run(setup: Setup, options: Options) -> Stack:
         campaigns=campaigns.figures(requests.families),
         layered=layered.figures(requests.families),
         ledger=book.figures(),
+        harm=delivered.figures(asking, book) if asking else None,
         plain=plain,
         guards_off=off,
         holdouts=[[sorted(fold) for fold in assignment] for assignment in holdouts],
