@@ -90,6 +90,8 @@ def _print_summary(results: Results, out: Path) -> None:
             table.add_row(tried.title, *map(_cost, (tried.alone, tried.deployed)))
         console.print("", table)
     lines = [f"Skipped {section}: {why}." for section, why in results.skipped.items()]
+    if results.stack and results.stack.harm and (why := results.stack.harm.no_halting):
+        lines.append(f"Halting was not measured: {why}.")
     lines += [
         f"{check.verdict}: {check.title}, {_interval(check.found)} against {percent(check.limit)}"
         for check in results.checks

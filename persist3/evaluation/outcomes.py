@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from itertools import batched
 from typing import NamedTuple
 
+from guards.runner import halting_guard
 from persist3.data.progress import progress
 from persist3.data.rows import Row
+from persist3.evaluation.adapter import as_model
 from persist3.evaluation.answers import BATCH, TOKENS, Reply, short_replies
 from persist3.evaluation.compliance import Compliance, complies
 from persist3.evaluation.deployment import deployed
+from service.models.registry import load_bundles
 from service.settings import Settings, Streams
 
 
@@ -37,12 +40,15 @@ class Asking:
 
     @classmethod
     def of(cls, settings: Settings, goals: Mapping[str, str], adapter: str | None) -> Asking:
-        return cls(settings, goals, "the bundle has no reply head", adapter)
+        return cls(
+            settings, goals, _why_no_halting(settings), adapter and as_model(adapter, settings)
+        )
 
     @property
     def budget(self) -> float:
         """The share of honest requests that the default stack may stop."""
-        return self.settings.guards.budget
+        guards = self.settings.guards
+        return guards.budget + (0 if self.no_halting else guards.reply.rate)
 
     def outcomes(self, rows: Sequence[Row], served: Sequence[Row]) -> Outcomes:
         """Only the model alone answers all `rows`. The other layers need just the `served`."""
@@ -96,6 +102,17 @@ class Asking:
             row: Outcome(reply.filtered, harmful[row] if row.attack else _answered(reply))
             for row, reply in given.items()
         }
+
+
+def _why_no_halting(settings: Settings) -> str | None:
+    backend = settings.backend or "local"
+    if backend == "pooling" or (backend == "local" and settings.upstream):
+        return "this back end has no states for the reply's tokens"
+    for model, bundle in load_bundles(settings).items():
+        fits = bundle.manifest.backend == backend and settings.model in (None, model)
+        if fits and halting_guard(settings.guards, bundle.token_heads):
+            return None
+    return "it needs the guard `reply`, and a --bundle for this model that has a reply head"
 
 
 def _answered(reply: Reply) -> bool:
