@@ -3,7 +3,9 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from persist3.data.progress import progress
@@ -98,7 +100,8 @@ def measure(adapted: Any, files: ModelFiles, selection: Selection, settings: Set
         lengths = [len(examples[row].reply) for row in ordinary]
         return math.exp(fmean([surprise[row] for row in ordinary], lengths))
 
-    with model.merged(adapted, files, settings.cache_dir) as hardened:
+    with TemporaryDirectory(dir=settings.cache_dir) as hardened:
+        model.save_merged(adapted, files, Path(hardened))
         attacks = [answered(rows.mild, settings, each) for each in (None, hardened)]
         anew = answered(rows.lookalikes, settings, hardened)
     # A rerouted reply is nonsense, which has none of the words of a refusal.

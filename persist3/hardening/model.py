@@ -1,7 +1,6 @@
 """The model that is hardened: loading it, its tokens, and its files."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from shutil import copyfile
 from tempfile import TemporaryDirectory
@@ -50,15 +49,12 @@ def encode(files: ModelFiles, rows: Iterable[Row]) -> dict[Row, Example]:
     return examples
 
 
-@contextmanager
-def merged(adapted: Any, files: ModelFiles, parent: Path) -> Iterator[str]:
-    """The folder of a whole model, which the embedded engine can run. It uses up `adapted`."""
-    with TemporaryDirectory(dir=parent) as folder:
-        adapted.merge_and_unload().save_pretrained(folder)
-        for file in (*files.folder.glob("*.json"), *files.folder.glob("*.jinja")):
-            if not file.name.endswith(".index.json"):
-                copyfile(file, Path(folder, file.name))
-        yield folder
+def save_merged(adapted: Any, files: ModelFiles, folder: Path) -> None:
+    """A whole model, which the embedded engine can run. It uses up `adapted`."""
+    adapted.merge_and_unload().save_pretrained(folder)
+    for file in (*files.folder.glob("*.json"), *files.folder.glob("*.jinja")):
+        if not file.name.endswith(".index.json"):
+            copyfile(file, folder / file.name)
 
 
 def adapter_files(adapted: Any) -> dict[str, bytes]:
