@@ -4,6 +4,8 @@ Every token is judged, whether or not its text is found. Finding it only tells t
 some of the texts which tokens are theirs, and tells the operator where a head found something.
 """
 
+import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +18,10 @@ from service.backends.sentences import sentence_marks
 
 # Up to this many between two texts are the template's, and count with the text before them.
 _TEMPLATE_TOKENS = 16
-_MOST_MISSES = 64  # each costs a pass over the prompt
+_MOST_MISSES = 32  # for each role, since each costs passes over the prompt
+# Of several texts in a row that were not found, the one with the highest claim gets their tokens.
+# A system prompt has none, since it may be trusted.
+_CLAIMS = {"system": 0, "assistant": 1, "user": 2, "tool": 3}
 
 
 class _Text(NamedTuple):
@@ -51,7 +56,8 @@ def _texts(conversation: Conversation, prompt: str, ends: NDArray[Any]) -> Itera
     """From the last to the first, since a prompt can begin with much that no caller wrote."""
     messages = [message for message in conversation.messages if message.whole_text()]
     backwards = prompt[::-1]  # unlike `rfind`, `find` takes linear time
-    limit, misses, unfound, strays = len(prompt), 0, None, 0
+    limit, misses, strays = len(prompt), Counter[str](), 0
+    unfound, claim = None, 0
 
     def between(start: int) -> Iterator[_Text]:
         nonlocal strays
@@ -66,16 +72,23 @@ def _texts(conversation: Conversation, prompt: str, ends: NDArray[Any]) -> Itera
     first = len(conversation.texts()) - len(messages)
     for place, message in reversed([*enumerate(messages, first)]):
         whole, found = message.whole_text(), -1
-        core = whole.strip()
-        if core and whole == message.text and misses < _MOST_MISSES:
-            found = backwards.find(core[::-1], len(prompt) - limit)
-            misses += found < 0
+        if whole == message.text and whole.strip() and misses[message.role] < _MOST_MISSES:
+            for shown in _forms(whole.strip()):
+                if (found := backwards.find(shown[::-1], len(prompt) - limit)) >= 0:
+                    break
+            misses[message.role] += found < 0
         if found >= 0:
             yield from between(len(prompt) - found)
-            limit, unfound = len(prompt) - found - len(core), None
-            yield _Text(place, limit, limit - whole.index(core[0]), len(whole))
-        # The template has rewritten it. A system prompt may be trusted, so it gets only its own.
-        elif message.role != "system":
-            unfound = unfound or _Text(place, 0, 0, len(whole))
+            limit, unfound, claim = len(prompt) - found - len(shown), None, 0
+            yield _Text(place, limit, limit - len(whole) + len(whole.lstrip()), len(whole))
+        elif _CLAIMS[message.role] > claim:
+            unfound, claim = _Text(place, 0, 0, len(whole)), _CLAIMS[message.role]
     opening = [*between(0)]
     yield from opening or ([] if limit < len(prompt) else [_Text(-1, 0, 0, 0)])
+
+
+def _forms(text: str) -> Iterator[str]:
+    """Some templates show a tool's result as a string of JSON."""
+    yield text
+    if (escaped := json.dumps(text, ensure_ascii=False)[1:-1]) != text:
+        yield escaped

@@ -35,7 +35,6 @@ def open_checks(
     if policy:
         settings = settings.under(policy)
     checks, bundle_id, bundle = {}, bundle.id, bundle.for_policy(policy)
-    halting = halting_guard(settings.guards, bundle.token_heads)
     for shape, parts in bundle.parts.items():
         part = parts.get(detector_part(settings.monitor))
         if part is None:
@@ -47,6 +46,7 @@ def open_checks(
             rates = settings.streams.false_alarm_rate, settings.guards.budget
             detector = load_detector(parts, settings.monitor, *rates)
             guards = PromptGuards(settings.guards, parts, models)
+            halting = halting_guard(settings.guards, bundle.token_heads)
             layers = tuple(sorted({*detector.layers, *guards.layers}))
             # Arrays of the wrong size must fail here, and not on every request.
             detector.decide(detector.observe(_example(bundle)))

@@ -6,7 +6,7 @@ from service.dialects.base import Ending
 from service.dialects.reply_text import UnreadableError
 from service.http.events import event_payload
 
-_MOST_UNREAD_BYTES = 2**18
+_MOST_UNREAD_BYTES = 2**15
 
 
 class SentEvents:

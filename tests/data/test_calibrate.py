@@ -33,7 +33,7 @@ def test_a_folder_becomes_a_measured_bundle_and_a_second_run_reads_nothing(
     arguments = ("calibrate", tmp_path / "sets", "--honest", write_rows("shop.jsonl", log), "--out")
     first = command(*arguments, tmp_path / "a.bundle")
     assert first.code == 0, first.err
-    assert "Rows with a `reply` are left out: 1, the first at" in first.err
+    assert "Rows with a `reply` are left out. The reply head needs" in first.err
     bundle = Bundle.load(tmp_path / "a.bundle")
     manifest, measured = bundle.manifest, bundle.manifest.measured
     assert {s.name: s.rows for s in manifest.sources} == dict.fromkeys(

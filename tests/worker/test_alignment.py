@@ -1,5 +1,6 @@
 """Finding a conversation's texts in a rendered prompt."""
 
+import json
 import re
 
 import numpy as np
@@ -97,3 +98,15 @@ def test_no_token_is_lost_whatever_the_template_does(turns, data):
     assert (np.diff(tokens.texts) >= 0).all()
     for place, end in zip(tokens.texts, tokens.ends, strict=True):
         assert 0 <= end <= (len(conversation.texts()[place]) if place >= 0 else 0)
+
+
+def test_results_that_the_template_rewrites_stay_results_and_the_task_stays_the_users():
+    call = ("assistant", "", (ToolCall("get", "{}"),))
+    results = [f'{{"page": "number {n} of many"}}' for n in range(70)]
+    steps = [turn for result in results for turn in (call, ("tool", result))]
+    conversation = chat(("system", SYSTEM), ("user", "My task"), *steps, call)
+    for rewrite, owners in ((json.dumps, range(3, 143, 2)), (str.upper, [141] * 70)):
+        shown = "".join(f"<bot>a call<tool>{rewrite(result)}" for result in results)
+        _, places = read(conversation, f"<system>{SYSTEM}<user>My task{shown}<bot>a call")
+        assert (places[0], places[1]) == (f"<system>{SYSTEM}<user>", "My task")
+        assert all(f"number {n}" in places[owner].lower() for n, owner in enumerate(owners))

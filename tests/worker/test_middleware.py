@@ -23,7 +23,7 @@ from service.backends import frames
 SECRET = "s" * 16
 ASKING = {"x-persist3-secret": SECRET, "x-persist3-layers": "3, 1"}
 DEPTH, WIDTH = 3, 2
-WEIGHTS = bytes(4 * (WIDTH + 1))
+WEIGHTS = np.ones(WIDTH + 1, "f4").tobytes()
 HEADS = wire.heads_id(WEIGHTS)
 SCORING = ASKING | {"x-persist3-tokens": f"2 {HEADS}"}
 VOCABULARY = [b"<think>", b"</think>", b"\n", *(b" %d" % n for n in range(3, 50))]
@@ -91,12 +91,14 @@ class Engine:
     def report(self, mark, token, end):
         states = torch.tensor([self.state(token, n) for n in mark.layers], dtype=torch.bfloat16)
         rows = np.arange(mark.first, end if mark.heads else 0, dtype="f4")
+        if mark.heads == wire.heads_id(bytes(4 * (WIDTH + 1))):  # those of the trial
+            rows *= 0
         if mark.heads == STATES:
             rows = in_bytes(torch.tensor([[token, 2]] * end)).numpy()
         return Report(mark.first, states.view(torch.int16).numpy().tobytes(), rows.tobytes())
 
     async def generate(self, prompt, params, request_id):
-        yield await self.run(prompt["prompt_token_ids"])
+        yield await self.run(prompt["prompt_token_ids"], steps=[[4]] * params.max_tokens)
 
 
 class Server:
@@ -413,3 +415,29 @@ async def test_an_unstreamed_replys_scores_do_not_wait_for_it_and_a_lost_one_is_
     np.testing.assert_equal(
         np.concatenate([w.scores for w in written[:5]])[:, 0], [1, np.nan, 3, 4]
     )
+
+
+async def test_start_fails_if_decoding_passes_the_taps_by(unstarted):
+    unstarted.engine.damage = lambda report: None if len(report.rows) > 8 else report
+    with pytest.raises(Unsupported, match="a reply that did not pass"):
+        await unstarted.start()
+
+
+async def test_blocks_that_have_lost_their_scores_are_not_hit_again(server):
+    server.engine.damage = lambda report: report._replace(rows=b"\xff" * 4)
+    await (await scoring(server, server.streaming([7]))).task
+    server.engine.damage = lambda report: report
+    for _ in range(2):
+        await (await scoring(server, server.streaming([7]))).task
+    lost, first, second = (request.cache_salt for request in server.engine.requests)
+    assert lost != first == second
+
+
+async def test_an_error_in_place_of_the_first_token_is_vllms_own(server):
+    async def handler():
+        await server.engine.run([7], steps=[[]])
+        return JSONResponse({"error": "no memory"}, 503)
+
+    server.engine.damage = lambda report: None
+    answer = await scoring(server, handler)
+    assert (answer.status, await answer.body.read()) == (503, b'{"error":"no memory"}')

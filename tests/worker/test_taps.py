@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from persist3_vllm.blocks import stream_arguments
 from persist3_vllm.support import Unsupported
 from persist3_vllm.taps import Taps, readable_layers
 
@@ -111,6 +112,21 @@ def test_a_cuda_graph_that_was_recorded_for_no_request_serves_any(device, compil
             graph.replay()
             assert_copied(taps, model.streams(given), rows)
             taps.clear(TOKENS)
+
+
+class Reducing(Block):
+    """As DeepSeek V3.2's, whose `hidden_states` is one worker's part of a sum."""
+
+    def forward(self, positions, hidden_states, residual):
+        return self.fused_allreduce_rms_norm(hidden_states, residual)
+
+
+def test_one_workers_part_of_a_sum_is_not_read():
+    def read(block, sharded):
+        return [each.name for each in stream_arguments(block, sharded) if each]
+
+    assert read(Reducing(), True) == ["residual"]
+    assert read(Reducing(), False) == read(Fused(), True) == ["hidden_states", "residual"]
 
 
 @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from persist3_vllm.support import Unsupported
 
 _HIDDEN = ("hidden_states", "hidden", "x")
 _RESIDUAL = "residual"
+_REDUCING = re.compile("all_?reduce|reduced|is_partial|forward_fused")
 
 
 class Argument(NamedTuple):
@@ -27,18 +29,23 @@ def blocks_of(model: Any, depth: int) -> Any:
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
 
 
-def stream_arguments(block: Any) -> tuple[Argument, Argument | None]:
+def stream_arguments(block: Any, sharded: bool) -> tuple[Argument, Argument | None]:
     """The one or two whose sum is the stream.
 
     Most of vLLM's blocks leave the sum to the next block's norm. Some, such as Granite's, are
-    given the sum and a `residual` that they overwrite unread.
+    given the sum and a `residual` that they overwrite unread. A few also leave it the sum over
+    `sharded` workers. There only `residual` is whole, and it is the stream half a block earlier.
     """
     names = list(inspect.signature(block.forward).parameters)
     hidden = next((name for name in _HIDDEN if name in names), None)
     if hidden is None:
         raise Unsupported(f"{type(block).__name__} takes no `hidden_states`.")
-    summed = _RESIDUAL in names and _reads(inspect.unwrap(block.forward), _RESIDUAL)
-    residual = Argument(names.index(_RESIDUAL), _RESIDUAL) if summed else None
+    forward = inspect.unwrap(block.forward)
+    if not (_RESIDUAL in names and _reads(forward, _RESIDUAL)):
+        return Argument(names.index(hidden), hidden), None
+    residual = Argument(names.index(_RESIDUAL), _RESIDUAL)
+    if sharded and any(map(_REDUCING.search, forward.__code__.co_names)):
+        return residual, None
     return Argument(names.index(hidden), hidden), residual
 
 

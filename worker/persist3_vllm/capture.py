@@ -24,8 +24,9 @@ class _Request:
     mark: Mark
     blocks: list[int]
     computed: int  # tokens before the step, as the scheduler counts
-    # Only `settle` touches the rest.
     states: bytearray  # which outlive a preemption, since their position may then be cached
+    broken: bool = False  # a step of it may be missing
+    # Only `settle` touches the rest.
     known: int = 0  # positions that have their values
     unsent: list[bytes] = field(default_factory=list)
     reported: int = 0  # where the last report ended; 0 until the prompt has been read
@@ -45,6 +46,7 @@ class _Span(NamedTuple):
 @dataclass
 class Step:
     copies: list[tuple[int, int]]
+    after_fault: bool
     spans: list[_Span] = field(default_factory=list)
     rows: int = 0
     values: dict[str, torch.Tensor] = field(default_factory=dict)  # by heads, for all rows
@@ -58,6 +60,7 @@ class Capture:
         self._taps, self._heads, self._table = taps, heads, table
         self._requests: dict[str, _Request] = {}
         self._copies: list[tuple[int, int]] = []
+        self._faulted = False
 
     def follow(self, scheduled: Any) -> None:
         """Call it for every output of the scheduler, also one without tokens."""
@@ -82,7 +85,10 @@ class Capture:
 
     def plan(self, scheduled: Any, order: Sequence[str]) -> Step:
         """Rows follow the runner's `order`, and not the scheduler's."""
-        step, self._copies = Step(self._copies), []
+        step, self._copies = Step(self._copies, self._faulted), []
+        if step.after_fault:
+            self._faulted = False
+            self._taps.clear(0)
         if not self._requests:
             return step
         drafts = scheduled.scheduled_spec_decode_tokens
@@ -93,7 +99,7 @@ class Capture:
             if request := self._requests.get(name):
                 mark, last = request.mark, None
                 offset = mark.position - request.computed
-                if mark.layers and 0 <= offset < count and len(selected) < self._taps.capacity:
+                if mark.layers and 0 <= offset < count:
                     last = len(selected)
                     selected.append(step.rows + offset)
                     layers.update(mark.layers)
@@ -127,6 +133,8 @@ class Capture:
         values = {name: own.numpy() for name, own in step.values.items()}
         if self._table:
             self._table.copy(step.copies)
+            if step.after_fault or self._faulted:
+                self._table.forget()
         placed = [self._place(span, values, sampled.get(span.name, 0)) for span in step.spans]
         reports = {}
         # Only after all writes: a request can hit blocks that another computes in this same step.
@@ -135,7 +143,7 @@ class Capture:
             if span.last is not None and step.states is not None:
                 own = step.states[span.last, [step.layers.index(n) for n in mark.layers]]
                 request.states[:] = own.view(torch.uint8).numpy().tobytes()
-            wanted = mark.reply or not request.reported
+            wanted = (mark.reply or not request.reported) and not request.broken
             if rows is not None:
                 if wanted:
                     self._collect(request, position, rows)
@@ -145,11 +153,10 @@ class Capture:
         return reports
 
     def forget(self) -> None:
-        """After a fault. The requests that are running get no more reports, and so fail."""
-        self._requests = {}
-        self._taps.clear(0)
-        if self._table:
-            self._table.forget()
+        """After a fault, on either thread. The running requests get no more reports, and fail."""
+        self._faulted = True
+        for request in [*self._requests.values()]:
+            request.broken = True
 
     def _admit(self, name: str, mark: Mark, computed: int) -> _Request:
         """One that is resumed reports everything again: its last report may have been dropped."""
@@ -165,10 +172,12 @@ class Capture:
         if not heads:
             return 0, None
         # The scheduler may count drafts of the step before, which have since been rejected.
-        position = request.known if request.reported else span.position
+        position = request.known if request.reported and not request.broken else span.position
         rows = values[heads][span.row : span.row + span.tokens + max(gained - 1, 0)]
         if self._table and heads != STATES:
-            self._table.write(request.blocks, position, rows)
+            self._table.write(
+                request.blocks, position, rows * torch.nan if request.broken else rows
+            )
         return position, rows
 
     def _collect(self, request: _Request, position: int, rows: Any) -> None:

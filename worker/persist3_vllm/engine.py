@@ -52,6 +52,7 @@ class Engine:
         has_table = not worker["recomputes"]
         self.exchanges = Exchanges(client.output_processor, vocabulary, secret, has_table)
         await self._try_taps()
+        await self._try_decoding()
         logger.info(
             "The persist3 add-on scores every token at layer %d, in %.1f MiB of buffers.",
             token_layer(depth),
@@ -74,18 +75,8 @@ class Engine:
 
     async def _try_taps(self) -> None:
         """Run one prompt, so that a set-up that yields no states, or wrong ones, never serves."""
-        from vllm import SamplingParams
-
         layers, width = self.info["layers"], self.info["width"]
-        tokens = self._client.get_tokenizer().encode(_TRIAL)
-        params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        with self.exchanges.open(Exchange(wire.Wanted(layers, STATES, width))) as exchange:
-            prompt = {"type": "token", "prompt_token_ids": tokens}
-            async for _ in self._client.generate(prompt, params, f"persist3-{uuid.uuid4().hex}"):
-                pass
-            if not (exchange.settled.done() and exchange.settled.result()):
-                raise _unusable("gave no states, and the worker logged why")
-        (found,) = exchange.prompts
+        found = await self._trial(Exchange(wire.Wanted(layers, STATES, width)), 1)
         states = torch.frombuffer(bytearray(found.states), dtype=self._client.model_config.dtype)
         states = states.view(len(layers), width).float()
         if not states.isfinite().all():
@@ -95,6 +86,27 @@ class Engine:
         likeness = torch.cosine_similarity(states[:-2], states[1:-1], dim=1)
         if (last.int() - expected).abs().max() > 1 or likeness.mean() < _LEAST_LIKENESS:
             raise _unusable("gave other states than the residual stream's")
+
+    async def _try_decoding(self) -> None:
+        """Some kernels write a token without calling the model's blocks."""
+        await self.add_heads(weights := bytes(4 * (self.info["width"] + 1)))
+        wanted = wire.Wanted(self.info["layers"], wire.heads_id(weights), 4, reply=True)
+        frames: list[bytes] = []
+        await self._trial(Exchange(wanted, frames.append), 3)
+        if any(frames[-1][-4:]):  # these heads score zero
+            raise _unusable("got a reply that did not pass through the taps")
+
+    async def _trial(self, exchange: Exchange, tokens: int) -> wire.Prompt:
+        from vllm import SamplingParams
+
+        prompt = {"type": "token", "prompt_token_ids": self._client.get_tokenizer().encode(_TRIAL)}
+        params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
+        with self.exchanges.open(exchange):
+            async for _ in self._client.generate(prompt, params, f"persist3-{uuid.uuid4().hex}"):
+                pass
+            if not (exchange.settled.done() and exchange.settled.result()):
+                raise _unusable("gave no states, and the worker logged why")
+        return exchange.prompts[0]
 
 
 def _unusable(why: str) -> Unsupported:

@@ -45,6 +45,7 @@ class Exchange:
     settled: asyncio.Future[bool] = field(
         default_factory=lambda: asyncio.get_running_loop().create_future()
     )
+    unscored: bool = False  # a prompt had a token without a score
     _received: int = 0
 
     @property
@@ -55,9 +56,9 @@ class Exchange:
     def receive(self, prompt: wire.Prompt, states: bytes, rows: bytes) -> None:
         size = len(prompt.texts) * self.wanted.row_bytes
         prompt.states, prompt.rows = states, rows[:size]
-        whole = bool(states) and len(rows) >= size
-        if whole and size and self.wanted.heads != STATES:
-            whole = bool(np.isfinite(np.frombuffer(prompt.rows, np.float32)).all())
+        if self.wanted.heads != STATES:
+            self.unscored |= not np.isfinite(np.frombuffer(prompt.rows, np.float32)).all()
+        whole = bool(states) and len(rows) >= size and not self.unscored
         self._received += 1
         if not self.settled.done() and (not whole or self._received == len(self.prompts)):
             self.settled.set_result(whole)
@@ -71,6 +72,7 @@ class Exchanges:
     ) -> None:
         self._processor, self._vocabulary = processor, vocabulary
         self._secret, self._has_table = secret, has_table
+        self._epoch = 0  # in every salt, to leave behind blocks that have lost their scores
         self._current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
         self._sequences: dict[str, _Sequence] = {}
         self._add_request, processor.add_request = processor.add_request, self._add
@@ -85,6 +87,7 @@ class Exchanges:
         finally:
             self._current.reset(token)
             exchange.settled.cancel()
+            self._epoch += exchange.unscored
             for name in exchange.names:
                 self._sequences.pop(name, None)
 
@@ -116,7 +119,9 @@ class Exchanges:
             params.skip_reading_prefix_cache, request.cache_salt = True, os.urandom(16).hex()
         elif wanted.heads:
             # Keyed, so that no request without the secret can fill these blocks unscored.
-            own = f"{wanted.heads} {request.cache_salt or ''}".encode(errors="replace")
+            own = f"{wanted.heads} {self._epoch} {request.cache_salt or ''}".encode(
+                errors="replace"
+            )
             request.cache_salt = hmac.digest(self._secret, own, "sha256").hex()
         if wanted.recompute:
             params.skip_reading_prefix_cache = True
@@ -139,7 +144,7 @@ class Exchanges:
         for name, tokens, report in arrived:
             if sequence := self._sequences.get(name):
                 ended = name not in self._processor.request_states
-                if sequence.carries:
+                if sequence.carries and tokens:  # without any, vLLM has an error to tell
                     sequence.exchange.receive(sequence.carries, report.states, report.rows)
                     sequence.carries = None
                 if sequence.exchange.wanted.reply:

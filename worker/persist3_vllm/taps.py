@@ -13,8 +13,6 @@ import torch
 from persist3_vllm.blocks import blocks_of, stream_arguments
 from persist3_vllm.support import Unsupported
 
-MOST_PROMPTS = 256  # that end in one step. The proxy asks again for any others.
-
 _installed: list["Taps"] = []
 
 
@@ -34,7 +32,6 @@ class Taps:
         self, depth: int, width: int, tokens: int, prompts: int, dtype: Any, device: Any
     ) -> None:
         self.depth, self.token_layer = depth, token_layer(depth)
-        self.capacity = min(prompts, MOST_PROMPTS)
         self._on_gpu = torch.device(device).type == "cuda"
 
         def buffer(rows: int) -> torch.Tensor:
@@ -42,8 +39,8 @@ class Taps:
 
         # A CUDA graph holds their addresses, so these are written to and never replaced.
         self._tokens = buffer(tokens)
-        self._last = {layer: buffer(self.capacity) for layer in readable_layers(depth)[:-1]}
-        self._rows = torch.zeros(self.capacity, dtype=torch.long, device=device)
+        self._last = {layer: buffer(prompts) for layer in readable_layers(depth)[:-1]}
+        self._rows = torch.zeros(prompts, dtype=torch.long, device=device)
         self._every_token, self._prompts = False, 0
         self._layers: Collection[int] = ()
 
@@ -51,13 +48,13 @@ class Taps:
     def nbytes(self) -> int:
         return int(sum(each.nbytes for each in (self._tokens, self._rows, *self._last.values())))
 
-    def install(self, model: Any) -> None:
+    def install(self, model: Any, sharded: bool = False) -> None:
         """Call it after loading and before the first forward pass, which compiles."""
         _installed[:] = [self]
         blocks = blocks_of(model, self.depth)
         for layer in self._last:
             block = blocks[layer]
-            block.persist3_tap = (layer, *stream_arguments(block))
+            block.persist3_tap = (layer, *stream_arguments(block, sharded))
             block.register_buffer("persist3_written", self._rows.new_zeros(1), persistent=False)
             block.register_forward_pre_hook(_hook, with_kwargs=True)
 

@@ -53,7 +53,8 @@ class Worker(PlatformWorker):  # type: ignore[misc]
             model.dtype,
             self.device,
         )
-        self._taps.install(self.model_runner.get_model())
+        sharded = self.parallel_config.tensor_parallel_size > 1
+        self._taps.install(self.model_runner.get_model(), sharded)
         self._heads = Heads(model.get_hidden_size(), self.device)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -77,15 +78,17 @@ class Worker(PlatformWorker):  # type: ignore[misc]
         with self._contained():
             self._capture.follow(scheduler_output)
         output = super().execute_model(scheduler_output)
-        if self._step:
+        step, self._step = self._step, None
+        if step:
             with self._contained(), torch.inference_mode():
-                self._capture.read(self._step, self.model_runner.execute_model_state.hidden_states)
+                self._capture.read(step, self.model_runner.execute_model_state.hidden_states)
+                self._step = step
         return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         step, self._step = self._step, None
         output = super().sample_tokens(grammar_output)
-        if not (step and (step.spans or step.copies)):
+        if not (step and (step.spans or step.copies or step.after_fault)):
             return output
         if isinstance(output, AsyncModelRunnerOutput):
             return _Later(output, lambda ready: self._attach(ready, step))
@@ -94,7 +97,7 @@ class Worker(PlatformWorker):  # type: ignore[misc]
     def _planning(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
         def prepare_and_plan(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
             prepared = prepare(scheduled, *args, **kwargs)
-            with self._contained():
+            with self._contained(), torch.inference_mode():
                 batch = prepared if hasattr(prepared, "req_ids") else self.model_runner.input_batch
                 self._step = self._capture.plan(scheduled, batch.req_ids)
             return prepared
@@ -118,9 +121,7 @@ class Worker(PlatformWorker):  # type: ignore[misc]
             yield
         except Exception:
             logger.exception("The persist3 add-on could not read this step")
-            self._step = None
-            with torch.inference_mode():
-                self._capture.forget()
+            self._capture.forget()
 
 
 class _Later(AsyncModelRunnerOutput):  # type: ignore[misc]
