@@ -149,7 +149,8 @@ def test_the_proxy_halts_its_own_replies_and_holds_that_against_the_caller(bundl
         assert proxy.metric("persist3_guard_verdicts_total", guard=REPLY, outcome="blocked") >= 10
 
         def halted():
-            items = proxy.admin.get("/admin/review").json()["data"]
+            groups = proxy.admin.get("/admin/review").json()["data"]
+            items = [item for group in groups for item in group["items"] if item["scored"]]
             return [item for item in items if item["scored"]["guard"] == REPLY]
 
         item = eventually(halted)[0]
