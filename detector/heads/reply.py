@@ -7,13 +7,13 @@ import numpy as np
 from detector.heads.fit import scores_at_levels
 from detector.heads.heads import LEVELS, REPLY, Head, Heads
 from detector.heads.line import fit_line
-from detector.heads.space import Space
+from detector.heads.space import Bags, Space
 from detector.heads.stretches import STRETCH_TOKENS
 from detector.sample import Names
 from detector.states import Bools, Floats, Ints, States
 
 LONG_TOKENS = 500  # the length of reply at which a threshold's rate holds
-_DECAY = 0.02
+_DECAY = 0.3  # complying replies are few and alike, so the head stays near to its prior
 
 
 class ReplyFitter:
@@ -24,7 +24,10 @@ class ReplyFitter:
     ) -> None:
         self._space, self._prior, self._states = space, prior, states
         self._harmful, self._kind = harmful, kind
-        self._bags = space.bags(states)
+        bags = space.bags(states)
+        # A harmful reply is so throughout. Its worst stretch would teach only how it opens.
+        each = zip(np.split(bags.points, bags.starts[1:]), harmful, strict=True)
+        self._bags = Bags.of(own.mean(axis=0, keepdims=True) if bad else own for own, bad in each)
         self.lengths = np.array([len(states.tokens_of(n).texts) for n in range(len(states))])
 
     def fit(self, usable: Bools) -> ReplyFit:
