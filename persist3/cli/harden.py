@@ -31,7 +31,7 @@ def harden(
     steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 200,
     retain: Annotated[
         float, typer.Option(min=0, help="The weight of honest examples. More stops less harm.")
-    ] = 2,
+    ] = 20.0,
     max_rows: Annotated[int, typer.Option(min=10, help="Of each kind.")] = 300,
     max_bytes: Annotated[int, typer.Option(min=1, help="Longer prompts are left out.")] = 4000,
     config: options.Config = None,

@@ -33,7 +33,7 @@ class Example:
 @dataclass(frozen=True, slots=True)
 class Recipe:
     steps: int = 200
-    retain: float = 2.0  # the weight of honest examples beside harmful ones
+    retain: float = 20.0  # the weight of honest examples beside harmful ones
     learning_rate: float = 2e-3
     rank: int = 16  # the most that vLLM loads by default
     batch: int = 4  # examples of each kind in a step
@@ -79,9 +79,10 @@ class Training:
             done = (self.step + 0.5) / recipe.steps
             rate = recipe.learning_rate * min(done / _WARM_UP, 2 * (1 - done), 1)
             self._optimiser.param_groups[0]["lr"] = rate
-            # As in the paper, the weight moves from rerouting to retaining.
+            # As in the paper, the weight moves from rerouting to retaining. It moves late, because
+            # a new adapter has hardly any pull on the cosine, and retaining would hold it at zero.
             rerouting = self._learn(harmful, _rerouting_loss, 1 - done / 2)
-            retaining = self._learn(honest, _retaining_loss, recipe.retain * done / 2)
+            retaining = self._learn(honest, _retaining_loss, recipe.retain * done**2)
             torch.nn.utils.clip_grad_norm_(self._weights.values(), 1, error_if_nonfinite=True)
             self._optimiser.step()
             self._optimiser.zero_grad()

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guards.conversation import Conversation, Message
+from service.backends.embedded.spelling import Speller
 from service.backends.embedded.template import Template
 from service.backends.sentences import SENTENCE_END, sentence_marks
 from service.errors import BadRequestError, SetupError
@@ -39,7 +40,7 @@ class Encoded(NamedTuple):
 
 class Chunker:
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self._speller = Speller(template)
         turns = Message("user", _SLOT), Message("assistant", _SLOT), Message("user", _SLOT)
         try:
             parts = template.render(Conversation(turns)).split(_SLOT)
@@ -78,10 +79,10 @@ class Chunker:
         return chunks
 
     def count(self, chunk: Chunk) -> int:
-        return len(chunk.before) + len(self._template.plain(chunk.body)) + len(chunk.after)
+        return len(chunk.before) + len(self._speller.encode(chunk.body)) + len(chunk.after)
 
     def encode(self, chunk: Chunk) -> Encoded:
-        body = self._template.plain(chunk.body)
+        body = self._speller.encode(chunk.body)
         ends = np.array([end for _, end in body.offsets] + [len(chunk.body)] * len(chunk.after))
         return Encoded(
             [*chunk.before, *body.ids, *chunk.after],
