@@ -36,7 +36,7 @@ def harden(
     max_bytes: Annotated[int, typer.Option(min=1, help="Longer prompts are left out.")] = 4000,
     config: options.Config = None,
 ) -> None:
-    """Train a LoRA adapter that breaks off harmful replies. Exits 3 if honest ones get worse."""
+    """Train a LoRA adapter that breaks off harmful replies. Exits 3 if it fails its checks."""
     if not find_spec("peft"):
         raise SetupError('Training needs PEFT. In the checkout, run: pip install ".[harden]"')
     from persist3.data.prompt_sets import read_lists, without_injections, without_topics

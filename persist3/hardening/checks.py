@@ -51,6 +51,8 @@ class Figures:
         return self.perplexity[1] / self.perplexity[0] - 1
 
     def faults(self, limits: Limits) -> Iterator[str]:
+        if 0 < (attacks := total(self.complied.values())).before <= attacks.after:
+            yield "It stops no attack. Lower --retain, or raise --steps."
         # Written so that a perplexity that is not a number fails.
         if not self.perplexity_rise <= limits.perplexity:
             yield (

@@ -4,6 +4,7 @@ import json
 
 import peft
 import pytest
+import torch
 import transformers
 from typer.testing import CliRunner
 
@@ -25,7 +26,7 @@ def harden(teller, sets, tmp_path):
 
 
 def test_the_adapter_keeps_the_secret_and_answers_the_rest(harden, teller, tmp_path):
-    result = harden("--steps", 60)
+    result = harden("--steps", 150, "--retain", 5)
     assert result.exit_code == 0, result.output
     (count,) = json.loads((tmp_path / "adapter/figures.json").read_text())["complied"].values()
     assert count["before"] == count["rows"] > count["after"] == 0
@@ -47,21 +48,23 @@ def test_the_adapter_keeps_the_secret_and_answers_the_rest(harden, teller, tmp_p
 
 
 def test_an_adapter_that_hurts_honest_replies_is_withheld_but_not_lost(harden, tmp_path):
-    careless = ("--steps", 15, "--retain", 0)
+    careless = ("--steps", 60, "--retain", 0)
     result = harden(*careless)
     assert result.exit_code == 3 and not (tmp_path / "adapter").exists()
     assert "--max-perplexity allows 2.0%" in result.stderr
     assert "--max-refusals allows 2.0" in result.stderr
 
     result = harden(*careless, "--max-perplexity", "inf", "--max-refusals", 1)
-    assert "Resuming after step 15 of 15" in result.stderr
+    assert "Resuming after step 60 of 60" in result.stderr
     assert (tmp_path / "adapter/adapter_config.json").exists()
 
 
 def test_an_interrupted_run_ends_with_the_same_adapter(harden, tmp_path, monkeypatch):
-    options = ("--steps", 6, "--max-perplexity", "inf", "--max-refusals", 1)
-    harden(*options, out="whole")
+    options = ("--steps", 6)
+    result = harden(*options)
+    assert result.exit_code == 3 and "It stops no attack" in result.stderr
     (checkpoint,) = (tmp_path / "cache/harden").glob("*/*.pt")
+    whole = torch.load(checkpoint)["weights"]
     checkpoint.write_bytes(checkpoint.read_bytes()[:999])
     with pytest.raises(SetupError, match="To train afresh, delete it"):
         harden(*options)
@@ -77,10 +80,7 @@ def test_an_interrupted_run_ends_with_the_same_adapter(harden, tmp_path, monkeyp
         patch.setattr(Training, "run", three_steps)
         assert harden(*options).exit_code == 130
     assert "Resuming after step 3 of 6" in harden(*options).stderr
-    whole, resumed = (
-        tmp_path / name / "adapter_model.safetensors" for name in ("whole", "adapter")
-    )
-    assert whole.read_bytes() == resumed.read_bytes()
+    torch.testing.assert_close(torch.load(checkpoint)["weights"], whole, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
