@@ -34,8 +34,7 @@ Pair = tuple[str, States, States]
 class Model:
     def __init__(self, network: Any, tokenizer: Any) -> None:
         self.network, self.tokenizer = network.eval(), tokenizer
-        # Those of a bundle for the add-on, and the last.
-        self.layers = layers_at(range(1, network.config.num_hidden_layers + 1), (1, 2, 3, 4, 5, 8))
+        self.layers = layers_at(range(1, network.config.num_hidden_layers + 1), range(1, 9))
 
     @classmethod
     def load(cls, name: str, template_of: str = "") -> Model:
@@ -149,10 +148,9 @@ def pairs() -> Iterator[tuple[str, Pair]]:
 
 
 def main() -> None:
-    print("| Model | Change | Five layers | The last layer | Matches |\n|---|---|---|---|---|")
+    print("| Model | Change | Eight layers | The last layer | Matches |\n|---|---|---|---|---|")
     for model, (change, before, after) in pairs():
-        parts = before.layers[:-1], before.layers[-1:]
-        before, last = (States.from_floats(layers, before.pick(layers)) for layers in parts)
+        last = States.from_floats(before.layers[-1:], before.pick(before.layers[-1:]))
         cosines = (f"{reference.similarity(each, after):.3f}" for each in (before, last))
         matches = "yes" if reference.same_model(before, after) else "no"
         print(f"| {model} | {change} | {' | '.join(cosines)} | {matches} |", flush=True)
