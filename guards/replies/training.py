@@ -106,7 +106,7 @@ def _regress(rows: Floats, leak: Bools) -> tuple[Floats, float]:
     centre = rows.mean(0)
     # One scale for each block. History takes the request's, as most exchanges have none.
     scale = np.sqrt(rows.var(0).mean(1, keepdims=True))[[0, 0, 2, 3, 3]] + 1e-6
-    model = LogisticRegression(C=PENALTY, class_weight="balanced", max_iter=1000)
+    model = LogisticRegression(alpha=1 / PENALTY, class_weight="balanced", max_iter=1000)
     model.fit(((rows - centre) / scale).reshape(len(rows), -1), leak)
     weights = (model.coef_.reshape(centre.shape) / scale).astype(np.float32)
     return weights, float(model.intercept_[0] - (weights * centre).sum())
