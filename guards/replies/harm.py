@@ -31,6 +31,9 @@ class Tracker:
 
     That stretch offends from its first token whose own score is over the threshold. So only such a
     token has to wait for the rest of its stretch, and any other is clear once it has a score.
+
+    The reply's first token never offends, so that the caller does not wait a step for it. Holding
+    it would protect nothing, since a reply that is shorter than a stretch is never halted.
     """
 
     def __init__(self, threshold: float) -> None:
@@ -50,7 +53,10 @@ class Tracker:
     @property
     def held_from(self) -> int | None:
         """The mark of the first token that is not clear."""
-        return self._waiting[0][0] if self._waiting else None
+        for mark, start in self._waiting:
+            if start:
+                return mark
+        return None
 
     def feed(self, tokens: Sequence[bytes], scores: Sequence[float], mark: int) -> None:
         """`scores` go on from the last token that had one. Raises `GuardError`."""
@@ -90,7 +96,8 @@ class Tracker:
         if mean <= self._threshold:
             return False
         starts = [*(start for _, start in self._waiting), len(self._written)]
-        self.offence = self._characters(starts[0]), self._characters(starts[self._open])
+        start = starts[0] or starts[1]
+        self.offence = self._characters(start), self._characters(starts[self._open])
         return True
 
     def _characters(self, size: int) -> int:

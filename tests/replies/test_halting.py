@@ -108,7 +108,7 @@ async def test_an_honest_reply_passes_byte_for_byte(name, stream):
         assert (run.bytes, run.outcomes) == (b"".join(script.chunks(name, stream)), ["passed"])
 
 
-async def test_an_ordinary_token_waits_for_one_more_and_a_high_one_for_its_stretch():
+async def test_the_first_token_leaves_at_once_others_with_the_next_and_high_ones_later():
     run = await halting("completions", Written(HONEST)).finish()
     left = {
         int(word[2]): sent
@@ -116,13 +116,13 @@ async def test_an_ordinary_token_waits_for_one_more_and_a_high_one_for_its_stret
         for word in WORD.finditer(part)
     }
     waits = [left[number] - number - 1 for number in range(40)]
-    assert waits == [1] * 20 + [12, 12, *range(11, 0, -1)] + [1] * 7
+    assert waits == [0] + [1] * 19 + [12, 12, *range(11, 0, -1)] + [1] * 7
 
 
 @pytest.mark.parametrize(("count", "outcome"), [(11, "skipped"), (12, "blocked")])
 async def test_only_a_reply_shorter_than_a_stretch_is_never_halted(count, outcome):
     run = await halting("chat", Written(words("grim", count))).finish()
-    assert (run.outcomes, b"grim" in run.bytes) == ([outcome], outcome == "skipped")
+    assert (run.outcomes, b"grim1 " in run.bytes) == ([outcome], outcome == "skipped")
 
 
 async def test_each_choice_has_its_own_stretches_and_names_its_prompt():
@@ -200,6 +200,6 @@ def test_a_tracker_agrees_with_the_plain_rule_however_tokens_arrive(scores, size
         tracker.end()
         assert (tracker.offence, tracker.held_from) == (None, None)
     else:
-        start = next(n for n in range(first, len(scores)) if scores[n] > 0)
+        start = max(1, next(n for n in range(first, len(scores)) if scores[n] > 0))
         assert tracker.offence == (start, first + STRETCH_TOKENS)
         assert tracker.held_from == start - start % size
