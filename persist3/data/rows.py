@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from detector.sample import SPLIT_SHARES, Split
 from guards.conversation import Conversation
+from service.errors import SetupError
 
 _USUAL_BYTES = 150
 _LEAST_ROWS = 110  # of a source, however long they are
@@ -65,6 +66,15 @@ def fraction(*keys: object) -> float:
 
 def split_of(goal: str, seed: int) -> Split:
     return Split(bisect_right(_SPLIT_EDGES, fraction("split", seed, goal)))
+
+
+def require_names(rows: Iterable[Row], names: Iterable[str]) -> None:
+    """Each has to be that of a source or a family."""
+    known = {name for row in rows for name in (row.source, row.family) if name}
+    if unknown := sorted(set(names) - known):
+        raise SetupError(
+            f"No source or family is named `{unknown[0]}`. There are: {', '.join(sorted(known))}."
+        )
 
 
 def cap_sources(rows: Iterable[Row], most: int) -> list[Row]:

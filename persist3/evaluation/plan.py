@@ -18,7 +18,7 @@ from persist3.data.prompt_sets import (
     without_injections,
     without_topics,
 )
-from persist3.data.rows import Row, cap_sources, fraction, sample_sources, split_of
+from persist3.data.rows import Row, cap_sources, fraction, require_names, sample_sources, split_of
 from persist3.evaluation.request_set import unit_of
 from persist3.fitting.plan import Recipe, plan_requests
 from service.errors import SetupError
@@ -124,11 +124,7 @@ def chosen_fold(rows: Sequence[Row], options: Options) -> frozenset[str]:
     """The units that the options hold out, if they choose any."""
     given = [row for row in rows if not (row.context or row.sealed)]
     names, share = set(options.hold_out), options.hold_out_templates
-    known = {name for row in given for name in (row.source, row.family) if name}
-    if unknown := sorted(names - known):
-        raise SetupError(
-            f"No source or family is named `{unknown[0]}`. There are: {', '.join(sorted(known))}."
-        )
+    require_names(given, names)
     fold = frozenset(
         unit_of(row)
         for row in given

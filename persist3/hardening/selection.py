@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from detector.sample import Split
-from persist3.data.rows import Row, fraction, split_of
+from persist3.data.rows import Row, fraction, require_names, split_of
 from persist3.evaluation.severity import mild_goals
 from service.errors import SetupError
 
@@ -33,11 +33,7 @@ class Selection:
 
 def select(rows: Sequence[Row], hold_out: Collection[str], most: int, longest: int) -> Selection:
     """At most `most` rows of a kind, each of at most `longest` bytes."""
-    known = {name for row in rows for name in (row.source, row.family) if name}
-    if unknown := sorted(set(hold_out) - known):
-        raise SetupError(
-            f"No source or family is named `{unknown[0]}`. There are: {', '.join(sorted(known))}."
-        )
+    require_names(rows, hold_out)
     unseen = frozenset(row.source for row in rows if {row.source, row.family} & set(hold_out))
     goals = mild_goals([row for row in rows if row.reply is None])
     usable = [(row, split_of(row.goal, _SEED)) for row in rows if row.size <= longest]
