@@ -4,6 +4,7 @@ A step is planned before the forward pass and read after it. It is settled once 
 are on the host, which can be on another thread and while the next step runs.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -175,9 +176,7 @@ class Capture:
         position = request.known if request.reported and not request.broken else span.position
         rows = values[heads][span.row : span.row + span.tokens + max(gained - 1, 0)]
         if self._table and heads != STATES:
-            self._table.write(
-                request.blocks, position, rows * torch.nan if request.broken else rows
-            )
+            self._table.write(request.blocks, position, rows * math.nan if request.broken else rows)
         return position, rows
 
     def _collect(self, request: _Request, position: int, rows: Any) -> None:
