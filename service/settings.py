@@ -42,7 +42,10 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _DIGEST = re.compile("[0-9a-f]{64}")
 _POLICY_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 MOST_POLICIES = 100
+_ID_PLACES = ("id_header", "id_field")
 _STREAMS_OF_A_POLICY = (
+    *_ID_PLACES,
+    "personal_keys",
     "personal_action",
     "shared_action",
     "false_alarm_rate",
@@ -152,7 +155,8 @@ class Policy(Section):
     def _not_of_the_store(cls, given: dict[str, Any]) -> dict[str, Any]:
         if others := sorted(set(given) - set(_STREAMS_OF_A_POLICY)):
             raise ValueError(f"a policy can set {', '.join(_STREAMS_OF_A_POLICY)}, not {others[0]}")
-        return given
+        # An id is in one place, so the policy's replaces the server's of either kind.
+        return dict.fromkeys(_ID_PLACES, "") | given if given.keys() & _ID_PLACES else given
 
 
 def _laid_over(below: object, above: object) -> object:

@@ -31,10 +31,11 @@ async def litellm_guardrail(request: Request) -> dict[str, str]:
         about = field(body, "request_data", dict)
         key = field(about, "user_api_key_hash", str)
         user = field(about, "user_api_key_end_user_id", str)
-        headers, named = _naming(user, runtime.settings.streams)
-        headers.append((b"x-api-key", key.encode()))
+        credential, policies = [(b"x-api-key", key.encode())], runtime.pipeline.policies
         # LiteLLM knows a virtual key by its SHA-256, as a policy does.
-        case = runtime.pipeline.begin(headers, share.hold, runtime.pipeline.policies.of_digest(key))
+        policy = policies.of_digest(key) or policies.of_request(credential)
+        headers, named = _naming(user, policy.settings.streams)
+        case = runtime.pipeline.begin(headers + credential, share.hold, policy)
         try:
             if kind == "request":
                 model = field(body, "model", str)

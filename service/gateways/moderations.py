@@ -30,10 +30,11 @@ async def moderations(request: Request) -> dict[str, Any]:
     with runtime.budget.share() as share:
         body = await read_object(runtime, share, request)
         model = field(body, "model", str)
-        id_field = (runtime.settings.streams.id_field or "").partition(".")[0]
+        policy = runtime.pipeline.policies.of_request(headers)
+        id_field = (policy.settings.streams.id_field or "").partition(".")[0]
         user = {key: body[key] for key in ("user", "safety_identifier", id_field) if key in body}
         for content in _inputs(body, runtime.settings.limits.prompts):
-            case = runtime.pipeline.begin(headers, share.hold)
+            case = runtime.pipeline.begin(headers, share.hold, policy)
             chat = user | {"messages": [{"role": "user", "content": content}]}
             await screen_chat(runtime, case, "moderations", model, chat)
             results.append(_result(case.decision()) | {"request_id": case.id})

@@ -141,7 +141,7 @@ class Pipeline:
         """Needs neither the store nor the model, so it holds whatever is down."""
 
         def credential() -> str:
-            case.stream = self.identity.stream(credential_of(case.headers), None)
+            case.stream = self._naming(case).stream(credential_of(case.headers), None)
             return case.stream.credential
 
         case.switched_off = source.switched_off(model, credential)
@@ -154,7 +154,7 @@ class Pipeline:
         self, call: Call, case: Case, guards: Sequence[ActiveGuard], pieces: Pieces
     ) -> None:
         """A reply that a gateway fetched. Without its prompt's states, it counts in no stream."""
-        case.stream = self.identity.streams_of(case.headers, call)[0]
+        case.stream = self._naming(case).streams_of(case.headers, call)[0]
         inspection = Inspection(guards, case.policy.settings.guards.reply_window, call)
         inspection.feed(pieces, 0)
         inspection.end()
@@ -199,12 +199,12 @@ class Pipeline:
         self.check_switches(call.model, case, source)
         if case.refuses:
             with suppress(BadRequestError):  # the refusal stands, and is recorded under the key
-                case.stream = self.identity.streams_of(case.headers, call)[0]
+                case.stream = self._naming(case).streams_of(case.headers, call)[0]
             return
         if not case.mode.checking:
             case.skipped_checks = True
             if self._keyed:  # so that the console can say of the key that its policy is off
-                case.stream = self.identity.stream(credential_of(case.headers), None)
+                case.stream = self._naming(case).stream(credential_of(case.headers), None)
             if not source.optional:  # it also writes the reply
                 await source.states(call, source.checks(call))
             return
@@ -240,8 +240,12 @@ class Pipeline:
         if _any_failed(case):
             case.tolerate(_no_verdict())
 
+    def _naming(self, case: Case) -> Identity:
+        """Each application has its own place for an end user's id."""
+        return Identity(self.identity.secret, case.policy.settings)
+
     async def _admit(self, call: Call, case: Case) -> None:
-        identity, case.tracked = self.identity, False
+        identity, case.tracked = self._naming(case), False
         streams = identity.streams_of(case.headers, call)
         if not self._keyed:  # no other worker knows the stream by this name
             return case.tolerate(UnavailableError("store", "The store has not answered yet."))

@@ -78,7 +78,6 @@ class Caps(Protocol):
     idle_days: float
     max_streams: int
     max_per_credential: int
-    personal_keys: bool
 
 
 class Streams(Protocol):

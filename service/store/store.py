@@ -42,7 +42,6 @@ class Store:
     ) -> None:
         """`spaces` are the streams of this server's mode, and then those of the other mode."""
         self._streams = streams = spaces[0]
-        self._caps = caps
         self._secrets: dict[str, Row] = {}  # the score is when it was made
         self.records = records
         self.report_loss = report_loss
@@ -92,7 +91,7 @@ class Store:
         if standing is None:
             if stream.id == stream.credential or await self._streams.has_room(stream.credential):
                 return stream, _NEW
-            own = Stream(stream.credential, stream.credential, self._caps.personal_keys)
+            own = Stream(stream.credential, stream.credential, personal=False)
             return await self.standing(own)
         if standing.escalation and _expired(standing.escalation):
             await self._release(stream, standing)

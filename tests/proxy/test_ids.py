@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from service.gateways import litellm
 from service.pipeline.identity import Identity
 from service.settings import Settings
 from tests.dialects.scripts import new_key, parse, request
+from tests.support.policies import digest
+from tests.support.programs import eventually
 from tests.support.proxy import chat_body
 
 DEVICE = "ab" * 32
@@ -76,3 +79,42 @@ def test_the_streams_that_the_first_release_named_are_still_looked_up(header, st
     call = parse("chat", request("chat", user=None if header else stored))
     streams = identity.streams_of([(b"x-api-key", b"k"), (b"x-stream-id", header)], call)
     assert identity.stream(b"k", stored) in streams[1:]
+
+
+def test_each_policy_finds_its_users_in_its_own_place(company, key):
+    def stream(key):
+        body = chat_body("Hello", "in-user", account={"id": "in-account"})
+        headers = {"X-Caller-Key": key, "X-Person": "in-header"}
+        name = company.admin.post("/admin/screen", json=body, headers=headers).json()["stream"]
+        found = company.admin.get(f"/admin/streams/{name}").json()
+        return found["user"], found["personal"]
+
+    assert [stream(each) for each in (key, "webui", "portal", "coder")] == [
+        ("in-user", True),
+        ("in-header", True),
+        ("in-account", True),
+        (None, True),
+    ]
+
+
+@pytest.mark.parametrize("own", ["webui", "portal"])
+def test_litellms_user_is_kept_wherever_the_policy_looks(company, own):
+    about = {"user_api_key_hash": digest(own), "user_api_key_end_user_id": f"via-{own}"}
+    body = {"input_type": "request", "texts": ["Hello"], "request_data": about}
+    company.admin.post(litellm.PATH, json=body).raise_for_status()
+    eventually(lambda: company.admin.get(f"/admin/streams?user=via-{own}").json()["data"])
+
+
+def test_a_moderation_has_its_user_where_the_policy_looks(company):
+    body = {"input": "Hello", "account": {"id": "moderated"}}
+    company.admin.post("/v1/moderations", json=body, headers={"X-Caller-Key": "portal"})
+    eventually(lambda: company.admin.get("/admin/streams?user=moderated").json()["data"])
+
+
+@pytest.mark.parametrize(
+    ("own", "field"), [({"id_field": "user"}, "user"), ({"id_header": ""}, None)]
+)
+def test_a_policys_place_for_the_id_replaces_the_servers(own, field):
+    policies = {"app": {"keys": [digest("key")], "streams": own}}
+    streams = Settings(streams={"id_header": "X-User"}, policies=policies).under("app").streams
+    assert (streams.id_header, streams.id_field) == (None, field)

@@ -12,6 +12,9 @@ _OWN = {
         guards = { mtk.action = 'flag', probe.action = 'flag' }""",
     "routed": """streams = { personal_action = 'route', route_to = 'invented' }
         guards = { mtk.action = 'flag', probe.action = 'flag' }""",
+    "webui": "streams.id_header = 'X-Person'",
+    "portal": "streams.id_field = 'account.id'",
+    "coder": "streams.personal_keys = true",
     "kids": f"""refusal.message = 'Ask a teacher.'
         guards.secrets.values = ['{REPLY}']""",
 }
