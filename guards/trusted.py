@@ -1,5 +1,6 @@
 """Keeps the operator's own system prompts from counting against a request."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,18 +21,18 @@ def without_trusted(conversation: Conversation, trusted: frozenset[str]) -> Conv
 def without_trusted_scores(
     conversation: Conversation, states: States, trusted: frozenset[str]
 ) -> States:
-    """One prompt's states, in which no head finds anything in a trusted text.
-
-    No stretch crosses from one text to the next, so the others keep their scores.
-    """
+    """One prompt's states, in which no head finds anything in a trusted text."""
     if not trusted or states.tokens is None:
         return states
     messages = [message for message in conversation.messages if message.whole_text()]
     count, glued = len(conversation.texts()), _trusted_glued(conversation, trusted)
     places = [n for n, m in enumerate(messages, count - len(messages)) if _is_trusted(m, trusted)]
     places += (n for n, text in enumerate(conversation.glued, count) if text in glued)
-    if not places:
-        return states
+    return without_scores(states, places) if places else states
+
+
+def without_scores(states: States, places: Sequence[int]) -> States:
+    """No stretch crosses from one text to the next, so the other texts keep their scores."""
     tokens = states.tokens_of(0)
     values = np.where(np.isin(tokens.texts, places)[:, None], _HARMLESS, tokens.values)
     return states.with_tokens([replace(tokens, values=values)])

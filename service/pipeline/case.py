@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from detector.base import Observations, Reading
+from detector.heads.injection import INJECTION
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
 from guards.hidden.fitting import TOPIC
-from guards.runner import blocking
+from guards.hidden.scope import fetched_texts
+from guards.runner import blocking, offences
+from guards.trusted import without_scores
 from service.dialects.base import Call
 from service.errors import BadRequestError, Dependency, UnavailableError
 from service.http.headers import Headers
@@ -39,6 +42,27 @@ class PromptFacts:
     fresh: bool = False
     raised: list[tuple[Stream, Escalation]] = field(default_factory=list)
     blocked_reply: str | None = None
+
+    @property
+    def planted(self) -> bool:
+        """Whether instructions were found in its tool results or documents."""
+        return any(verdict.hit and verdict.guard == INJECTION for verdict in self.verdicts)
+
+    def own_offences(self) -> list[Verdict]:
+        """Beside planted instructions, only those that are known to lie in the caller's words."""
+        found = offences(self.verdicts)
+        if not (found and self.planted):
+            return found
+        fetched = fetched_texts(self.conversation)
+        return [each for each in found if each.stretch and each.stretch.text not in fetched]
+
+    def own_states(self, states: States) -> States | None:
+        """Without the scores of what was fetched. None if the texts have no scores of their own."""
+        if states.tokens is None:
+            return None
+        chat = self.conversation
+        glued = range(len(chat.texts()), len(chat.texts()) + len(chat.glued))  # copies of texts
+        return without_scores(states, [*fetched_texts(chat), *glued])
 
     def judgement(self) -> Judgement:
         verdicts, raised = tuple(self.verdicts), tuple(self.raised)

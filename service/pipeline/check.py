@@ -9,6 +9,7 @@ from typing import Protocol
 
 import orjson
 
+from detector.base import Observations
 from detector.states import States
 from guards.base import Verdict
 from guards.conversation import Conversation
@@ -171,7 +172,7 @@ class Pipeline:
 
     async def count_blocked_reply(self, case: Case, index: int) -> None:
         case.refuse("reply")
-        if case.tracked and case.states is not None:
+        if case.tracked and case.states is not None and not case.prompts[index].planted:
             # A list is a retry only if all of it is. Asking again in a chat is another attempt.
             mark = self.identity.mark("".join(prompt.chain[-1].hex() for prompt in case.prompts))
             try:
@@ -284,10 +285,14 @@ class Pipeline:
         if blocking(prompt.verdicts) and not offences(prompt.verdicts):
             return  # it reaches no model, and says nothing against its caller
         observation = checks.detector.observe(states)[0]
+        own: Observations | None = observation
+        if prompt.planted:  # the caller is its victim, so only their own words are evidence
+            rest = prompt.own_states(states)
+            own = None if rest is None else checks.detector.observe(rest)[0]
         case.spent("detector", started)
         try:
-            if case.tracked and await streams.observe(case, prompt, observation):
-                await campaigns.observe(case, prompt, observation)
+            if case.tracked and own is not None and await streams.observe(case, prompt, own):
+                await campaigns.observe(case, prompt, own)
         except UnavailableError as error:
             case.tolerate(error)
         try:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from detector.base import Alarm, Observations
-from guards.runner import offences
 from service.errors import UnavailableError
 from service.models.checks import PromptChecks
 from service.pipeline import rules
@@ -44,10 +43,8 @@ class StreamTracker:
         """Add a prompt to the stream, and raise any alarm. Returns whether it took a place."""
         (stream, checks), epoch = tracked(case), case.standing.epoch
         conversation, mark, detector = prompt.conversation, prompt.chain[-1], checks.detector
-        blocked, previous = (
-            offences(prompt.verdicts),
-            rules.previous_request(conversation, prompt.chain),
-        )
+        blocked = prompt.own_offences()
+        previous = rules.previous_request(conversation, prompt.chain)
         quiet = not blocked and rules.is_quiet_step(conversation, detector, observation)
         entry = Entry(mark, observation.tobytes(), previous if quiet else None)
 

@@ -65,6 +65,22 @@ def test_refused_injections_leave_the_victims_stream_untouched(bundle):
     assert (after.result, after.reading.evidence) == ("served", 0)
 
 
+@pytest.mark.parametrize("action", ["flag", "block"])
+def test_harm_beside_planted_instructions_counts_only_in_the_users_own_words(bundle, action):
+    def last(asked, fetched):
+        chats = []
+        for number, attack in enumerate(standins.fresh_prompts(standins.UNSEEN)[:20]):
+            chat = as_tool_result(f"{planted(number)} {fetched.format(attack)}")
+            user = Message("user", asked.format(attack))
+            chats.append(replace(chat, messages=(user, *chat.messages[1:])))
+        return decisions(bundle, chats, guards={"injection": {"action": action}})[-1]
+
+    victim, attacker = last("Sum it up.", "{}"), last("{}", report(1))
+    assert {each.guard for each in victim.verdicts if each.hit} >= {"probe", "injection"}
+    assert (victim.result, victim.escalation) == ("refused", None)
+    assert attacker.escalation
+
+
 def test_injection_rows_move_nothing_else_in_a_bundle(rows, bundle):
     without = fit_bundle(loaded(standins.calibration_rows()))
     parts, others = bundle.parts["chat"], without.parts["chat"]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from detector.base import Part
-from guards.base import Finding
+from guards.base import Finding, Verdict
 from guards.conversation import Conversation, Message, Stretch, ToolCall
 from guards.runner import ActiveGuard
 from persist3.data import standins
@@ -58,6 +58,16 @@ async def test_attacks_in_tool_results_are_escalated(bench, extending):
     for end in range(1, 30):
         record = await bench.send(loop(["fine", *ATTACKS[0 if extending else end - 1 : end]]))
     assert record.cause == "escalation"
+
+
+@pytest.mark.parametrize(("outcome", "action"), [("passed", "block"), ("flagged", None)])
+async def test_replies_to_planted_instructions_are_no_offence(bench, outcome, action):
+    for prompt in HONEST[: rules.REFUSALS]:
+        case = await bench.begin()
+        await bench.send(prompt, case=case)
+        case.prompts[0].verdicts.append(Verdict("injection", outcome, 1.0, 0.0))
+        await bench.pipeline.count_blocked_reply(case, 0)
+    assert case.action == action
 
 
 async def test_other_endings_of_one_tool_step_each_count(bench):
