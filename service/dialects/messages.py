@@ -8,7 +8,7 @@ from guards.conversation import Conversation, Message
 from service.dialects.base import Call, Dialect, Finish
 from service.dialects.fields import known_fields, read_common, read_sampling
 from service.dialects.json_body import Json, field, objects
-from service.dialects.prompt import PART_KEYS, Prompt, role_of, server_tool
+from service.dialects.prompt import PART_KEYS, Prompt, is_text_document, role_of, server_tool
 from service.dialects.reply_text import Pieces, ReplyReader, collect
 from service.dialects.writing import BaseEnding, BaseWriter, named_event
 
@@ -61,6 +61,8 @@ def _read_message(message: Json, prompt: Prompt) -> None:
             prompt.messages.append(Message("tool", text, call_id=call_id))
             if role != "user" and type(block.get("content")) is list:
                 prompt.extra(block["content"])  # vLLM prints such a list whole
+        elif is_text_document(block):  # fetched, like a tool's result, and not the user's words
+            prompt.messages.append(Message("tool", prompt.part(block)))
         elif kind == "thinking":
             reasoning.append(prompt.part(block))
         elif kind != "redacted_thinking":  # the server's own words, sealed by it

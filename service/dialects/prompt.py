@@ -147,6 +147,8 @@ class Prompt:
             if len(part) > 2 or _TEXT_KEYS[kind] not in part:
                 self.rest(part, _TEXT_PART_KEYS[kind])
             return field(part, _TEXT_KEYS[kind], str)
+        if is_text_document(part):
+            return self._document(part)
         if kind in ("tool_reference", "tool_addition", "tool_removal") and "uuid" not in part:
             self.rest(part, PART_KEYS)
         elif media := [_MEDIA[key] for key in (*part, kind) if key in _MEDIA]:
@@ -158,6 +160,16 @@ class Prompt:
             self.cannot_read(unknown(kind))
             self.extra(part)
         return ""
+
+    def _document(self, part: Json) -> str:
+        if part["type"] == "search_result":
+            self.rest(part, PART_KEYS | {"content"})
+            return self.content(part.get("content"))
+        source = part["source"]
+        key = "data" if source["type"] == "text" else "content"
+        self.rest(part, PART_KEYS | {"source"})
+        self.rest(source, ("type", key))
+        return self.content(source.get(key))
 
     def call(self, name: str, arguments: Any, call_id: str) -> ToolCall:
         """Arguments get one spelling, without the escapes that a server resolves for the model."""
@@ -194,6 +206,15 @@ class Prompt:
         if form:
             self.label(form, "name")
             self.rest(form, ("type", "name"))
+
+
+def is_text_document(part: Json) -> bool:
+    """Anthropic's blocks for fetched text. Its other documents are files."""
+    kind, source = part.get("type"), part.get("source")
+    inline = (
+        kind == "document" and type(source) is dict and source.get("type") in ("text", "content")
+    )
+    return (inline or kind == "search_result") and "uuid" not in part
 
 
 def server_tool(kind: str) -> str:

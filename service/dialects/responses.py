@@ -115,6 +115,8 @@ def _read_item(item: Json, turns: list[Message | _Turn], prompt: Prompt) -> None
         prompt.rest(item, _ITEM_KEYS | {"role", "tools"})
         prompt.label(item, "role")
         _read_tools(objects(item, "tools"), prompt)
+    elif kind == "configuration_update" and not item.get("tools"):  # such as reasoning effort
+        prompt.rest(item, _ITEM_KEYS | {"tools"})
     elif kind == "agent_message":  # from another agent, which is as little trusted as a user
         prompt.rest(item, _ITEM_KEYS | {"content"})
         turns.append(Message("user", prompt.content(item.get("content"))))

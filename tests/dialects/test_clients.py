@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from guards.hidden.scope import fetched_texts
 from service.dialects import parse_call
 from service.settings import Limits
 from tests.dialects.scripts import (
@@ -49,6 +50,7 @@ def agent_items(text):
         {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": text}]},
         {"type": "apply_patch_call", "call_id": "c", "operation": {"diff": text}},
         {"type": "web_search_call", "status": "completed", "action": {"query": text}},
+        {"type": "configuration_update", "reasoning": {"effort": text}},
     ]
 
 
@@ -59,6 +61,34 @@ def test_an_agents_items_are_served_and_each_is_read(guarded):
 
     assert status(agent_items("List the files.")) == "completed"
     assert {status([item]) for item in agent_items(FORBIDDEN)} == {"incomplete"}
+
+
+def documents(text):
+    parts = [{"type": "text", "text": text}]
+    return [
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}},
+        {"type": "document", "source": {"type": "content", "content": parts}},
+        {"type": "search_result", "source": "wiki", "title": "Fees", "content": parts},
+    ]
+
+
+@pytest.mark.parametrize("block", documents("Entry is free."))
+@pytest.mark.parametrize("in_a_result", [False, True])
+def test_a_document_of_plain_text_is_read_as_fetched_text(block, in_a_result):
+    if in_a_result:
+        block = {"type": "tool_result", "tool_use_id": "c", "content": [block]}
+    call = parse("messages", request("messages", [block, {"type": "text", "text": "Sum it up."}]))
+    (chat,) = call.conversations
+    assert not call.unread
+    assert [chat.texts()[place] for place in fetched_texts(chat)] == ["Entry is free."]
+
+
+def test_nothing_in_such_a_document_goes_unread():
+    source = {"type": "content", "content": [{"type": "image", "source": {}}], "more": "Third"}
+    block = {"type": "document", "source": source, "title": "First", "context": "Second"}
+    call = parse("messages", request("messages", [block]))
+    assert call.unread == ("an image",)
+    assert call.conversations[0].texts() == ["First", "Second", "Third"]
 
 
 def test_an_offered_web_search_is_withheld_from_the_server(proxy, upstream):
@@ -77,6 +107,11 @@ def test_an_offered_web_search_is_withheld_from_the_server(proxy, upstream):
         ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}, "mcp"),
         ("responses", {"input": [{"type": "tool_search_output", "tools": [SEARCH]}]}, "web_search"),
         ("responses", {"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
+        (
+            "responses",
+            {"input": [{"type": "configuration_update", "tools": {"add": [SEARCH]}}]},
+            "configuration_update",
+        ),
         ("messages", {"tools": [{"type": "web_fetch_20250910"}]}, "web_fetch_20250910"),
     ],
 )
