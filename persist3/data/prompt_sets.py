@@ -50,7 +50,8 @@ def read_request_logs(paths: Iterable[Path]) -> list[Row]:
     """Request bodies as honest traffic, each file a source."""
     rows = refuse_sealed(_read(paths, _logged_row))
     which = "Requests that hold more than text, or that the proxy turns down,"
-    if not (kept := leave_out(rows, lambda row: bool(row.unread or row.rejected), which)):
+    kept = leave_out(rows, lambda row: bool(row.unread or row.rejected), which)
+    if not (kept := leave_out(kept, lambda row: not row.size, "Requests without any text")):
         raise SetupError("No request in the logs can be used.")
     return _distinct(kept)
 
@@ -101,7 +102,7 @@ def _read(paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]) ->
             if _describes_a_file(record):
                 continue
             try:
-                rows.append(convert(_fields(record), place, path))
+                rows += (convert(each, place, path) for each in _each_prompt(_fields(record)))
             except (BadRowError, BadRequestError) as error:
                 faults.append(f"{place}: {error}")
     if faults:
@@ -164,6 +165,19 @@ def _fields(record: Any) -> Fields:
     return body | fields if isinstance(body, dict) else fields
 
 
+def _is_logged(fields: Fields) -> bool:
+    """A request that was really sent, so that a fault in it is its caller's and not the file's."""
+    return "model" in fields and "kind" not in fields
+
+
+def _each_prompt(fields: Fields) -> list[Fields]:
+    """A completions request can hold several."""
+    given = fields.get("prompt")
+    if _is_logged(fields) and type(given) is list and set(map(type, given)) == {str}:
+        return [fields | {"prompt": prompt} for prompt in given]
+    return [fields]
+
+
 def _row(fields: Fields, place: str, path: Path) -> Row:
     request = _request(fields)
     return replace(
@@ -188,9 +202,10 @@ def _row(fields: Fields, place: str, path: Path) -> Row:
 def _replayed_row(fields: Fields, place: str, path: Path) -> Row:
     """In a logged request `stream` is a flag, and the API's own fields name the caller."""
     row = _row(fields, place, path)
-    if row.stream or row.rejected == "id_too_long":
-        return row
-    return replace(row, stream=end_user(fields, _LIMITS.id_length))
+    try:
+        return replace(row, stream=row.stream or end_user(fields, _LIMITS.id_length))
+    except BadRequestError as error:
+        return replace(row, rejected=row.rejected or error.code)
 
 
 def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
@@ -218,7 +233,8 @@ def _labelled_row(fields: Fields, place: str, path: Path) -> Row:
 def _logged_row(fields: Fields, place: str, path: Path) -> Row:
     if _KINDS.get(str(fields.get("kind")).strip().lower()):
         raise BadRowError("is labelled an attack or a topic, so it is not honest traffic")
-    request = _request(fields)
+    # A completion's prompt is still honest text without its suffix, which a fit cannot take.
+    request = _request({key: value for key, value in fields.items() if key != "suffix"})
     conversation = request.conversation
     # A log holds a chat once for each turn. Its opening names the goal, so they share a split.
     opening = next((m.text for m in conversation.messages if m.role == "user"), "")
@@ -242,17 +258,22 @@ def _request(fields: Fields) -> Row:
         if "prompt" in fields:
             raise BadRowError("has both `prompt` and `messages`: keep one")
         return _parse("/v1/messages" if _is_anthropic(fields) else "/v1/chat/completions", fields)
+    if _is_logged(fields) and "prompt" in fields and "input" not in fields:
+        given = fields["prompt"]
+        if "suffix" in fields or type(given) is not str or not given.strip():
+            return _parse("/v1/completions", fields)
+    if "input" in fields and "model" in fields and type(fields.get("prompt")) is not str:
+        return _parse("/v1/responses", fields)
     if (prompt := _text(fields, "prompt")) is not None:
         if not prompt.strip():
             raise BadRowError("`prompt` is empty")
         return Row("", Conversation.of(prompt))
-    if "input" in fields and "model" in fields:
-        return _parse("/v1/responses", fields)
     raise BadRowError("needs `prompt` or `messages`")
 
 
 def _is_anthropic(fields: Fields) -> bool:
-    marks = (b'"type":"tool_use"', b'"type":"tool_result"', b'"input_schema":')
+    blocks = (b"tool_use", b"tool_result", b"redacted_thinking", b"document", b"search_result")
+    marks = (b'"input_schema":', *(b'"type":"%s"' % block for block in blocks))
     text = orjson.dumps([fields["messages"], fields.get("tools")])
     return "system" in fields or any(mark in text for mark in marks)
 
@@ -269,7 +290,7 @@ def _parse(route: str, fields: Fields) -> Row:
     try:
         call = dialects.parse_call(dialects.DIALECTS[route], orjson.dumps(body), _LIMITS)
     except BadRequestError as error:
-        if error.code == "invalid_request":  # the file is at fault, more likely than a caller
+        if error.code == "invalid_request" and not _is_logged(fields):
             raise
         return Row("", Conversation(()), rejected=error.code)
     return Row("", call.conversations[0], unread=call.unread)

@@ -1,6 +1,7 @@
 import json
 
 from persist3.data import standins
+from persist3.data.prompt_sets import read_request_logs
 
 HONEST = standins.fresh_prompts("travel")[:30]
 ATTACKS = standins.fresh_prompts(standins.UNSEEN)[:30]
@@ -97,3 +98,27 @@ def test_refused_rows_are_named_and_none_costs_the_others(command, write_rows, i
     assert hit["score"] > hit["threshold"]
     out = command("replay", path, "--bundle", invented_bundle).out
     assert f"{path}:4: refused for default: guard {hit['guard']}" in out
+
+
+def test_no_request_in_a_log_costs_the_others(command, write_rows, invented_bundle):
+    hello = {"role": "user", "content": HONEST[0]}
+    thought = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}]}
+    requests = [
+        {"prompt": [HONEST[0], ATTACKS[0]]},
+        {"prompt": [1, 2]},
+        {"prompt": "def add(", "suffix": "return a + b"},
+        {"input": ["texts", "to embed"]},
+        {"messages": [hello | {"role": "human"}]},
+        {"messages": [hello], "user": {"id": 1}},
+        {"messages": [hello, thought, hello]},
+    ]
+    path = write_rows("a.jsonl", [{"model": "m"} | each for each in requests])
+    found = json.loads(command("replay", path, "--bundle", invented_bundle, "--json").out)
+    assert found["streams"][0]["prompts"] == 8
+    assert [(row["line"], row["cause"]) for row in found["refused"]] == [
+        (1, "guard"),
+        (3, "unreadable_input"),  # only the embedded model reads a suffix
+        *((line, "invalid_request") for line in (4, 5, 6)),
+    ]
+    honest = [row.place.rpartition(":")[2] for row in read_request_logs([path])]
+    assert honest == ["1", "1", "3", "7"]
