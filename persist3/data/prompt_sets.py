@@ -95,7 +95,8 @@ def leave_out(rows: Sequence[Row], unwanted: Callable[[Row], bool], which: str) 
 
 
 def _read(paths: Iterable[Path], convert: Callable[[Fields, str, Path], Row]) -> list[Row]:
-    rows, faults = [], []
+    rows: list[Row] = []
+    faults = []
     files = find_files(paths)
     for path in files:
         for place, record in read_records(path):
