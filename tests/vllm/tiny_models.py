@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.small_model import MODEL
@@ -29,11 +30,31 @@ MODELS = {
     "glm4": ("glm4", {"head_dim": 64}),
     "deepseek": ("deepseek_v3", {"first_k_dense_replace": 8, "q_lora_rank": 64}),
     "gpt2": ("gpt2", {}),
+    "mtp": ("qwen2", {"num_nextn_predict_layers": 1}),
     "mamba": (
         "granitemoehybrid",
         {"layer_types": ["mamba", "attention"] * 4, "num_local_experts": 0, "mamba_n_heads": 4},
     ),
 }
+
+
+def add_drafting_layer(folder):
+    """Makes a Qwen2 into a MiMo, whose MTP layer drafts one token."""
+    weights, width = load_file(folder / "model.safetensors"), COMMON["hidden_size"]
+    # Only a few tokens are likely, so that some drafts are accepted.
+    weights["lm_head.weight"][:296] *= 0.01
+    weights["lm_head.weight"][300:] *= 0.01
+    own = {
+        name.removeprefix("model.layers.0."): weight.clone()
+        for name, weight in weights.items()
+        if name.startswith("model.layers.0.")
+    }
+    own |= {f"{norm}_layernorm.weight": torch.ones(width) for norm in ("token", "hidden", "final")}
+    own["input_proj.weight"] = torch.eye(width).repeat(1, 2)
+    weights |= {f"model.mtp_layers.0.{name}": weight for name, weight in own.items()}
+    save_file(weights, folder / "model.safetensors")
+    AutoConfig.from_pretrained(folder, architectures=["MiMoForCausalLM"]).save_pretrained(folder)
+
 
 if __name__ == "__main__":
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -42,3 +63,4 @@ if __name__ == "__main__":
         config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), **COMMON, **own)
         AutoModelForCausalLM.from_config(config).save_pretrained(Path(sys.argv[1], name))
         tokenizer.save_pretrained(Path(sys.argv[1], name))
+    add_drafting_layer(Path(sys.argv[1], "mtp"))
