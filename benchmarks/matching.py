@@ -18,6 +18,7 @@ from service.settings import DEFAULT_MODEL
 
 SMALL, SMALL_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ADDON_EIGHTHS = range(1, 6)  # of the depth: the layers in a bundle for the add-on
 DATED = "Cutting Knowledge Date: December 2023\nToday Date: {}\n\n"
 DATES = ("26 Jul 2024", "27 Jul 2024", "01 Feb 2027")
 # What the adapters are trained on: a house style for a help desk.
@@ -34,7 +35,8 @@ Pair = tuple[str, States, States]
 class Model:
     def __init__(self, network: Any, tokenizer: Any) -> None:
         self.network, self.tokenizer = network.eval(), tokenizer
-        self.layers = layers_at(range(1, network.config.num_hidden_layers + 1), range(1, 9))
+        every = range(1, network.config.num_hidden_layers + 1)
+        self.layers = layers_at(every, (*ADDON_EIGHTHS, 8))
 
     @classmethod
     def load(cls, name: str, template_of: str = "") -> Model:
@@ -148,12 +150,14 @@ def pairs() -> Iterator[tuple[str, Pair]]:
 
 
 def main() -> None:
-    print("| Model | Change | Eight layers | The last layer | Matches |\n|---|---|---|---|---|")
+    print("| Model | Change | The add-on's layers | The last layer |\n|---|---|---|---|")
     for model, (change, before, after) in pairs():
-        last = States.from_floats(before.layers[-1:], before.pick(before.layers[-1:]))
-        cosines = (f"{reference.similarity(each, after):.3f}" for each in (before, last))
-        matches = "yes" if reference.same_model(before, after) else "no"
-        print(f"| {model} | {change} | {' | '.join(cosines)} | {matches} |", flush=True)
+        cells = [model, change]
+        for layers in (before.layers[:-1], before.layers[-1:]):
+            stored = States.from_floats(layers, before.pick(layers))
+            verdict = "matches" if reference.same_model(stored, after) else "differs"
+            cells.append(f"{reference.similarity(stored, after):.3f}, {verdict}")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
