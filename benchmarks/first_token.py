@@ -24,9 +24,10 @@ PROMPTS = {
     "short": "When does a harbour office usually open?",
     "long": SENTENCE * 70 + "When does the ferry leave?",
 }
-CONCURRENCY = 32
-REPLY_TOKENS = 16
-# A reply's last token waits for no score, so a reply of one would flatter halting.
+# Small, since a machine's speed wavers too much between turns that last several seconds.
+CONCURRENCY = 8
+REPLY_TOKENS = 8
+# With one, a proxy that held the first token until the second would not show.
 TIMED_TOKENS = 2
 SETTLE_SECONDS = 0.03  # for what a server does after its reply
 
@@ -72,6 +73,18 @@ async def in_turns(measure, urls, rounds):
     return results[2:]
 
 
+async def together(measure, urls, rounds):
+    """For a measure too long for `in_turns`. All work until the slowest has had its rounds."""
+    results = [[] for _ in urls]
+
+    async def repeat(url, own):
+        while min(map(len, results)) <= rounds:
+            own.append(await measure(url))
+
+    await asyncio.gather(*map(repeat, urls, results, strict=True))
+    return np.array([own[1 : rounds + 1] for own in results]).T
+
+
 def report(label, results, unit):
     """The median of each server's differences from the first, with a bootstrap 95% interval."""
     alone = np.median(results[:, 0])
@@ -83,12 +96,11 @@ def report(label, results, unit):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def proxy_for(options, folder, **changed):
-    folder.mkdir()
+def proxy_for(options, folder):
     names = ("PERSIST3_WORKER_SECRET", "PERSIST3_UPSTREAM_KEY")
     secrets = {name: os.environ[name] for name in names if name in os.environ}
     flags = ["--upstream", options.addon, "--bundle", options.bundle.resolve()]
-    return RunningProxy(folder, flags, secrets | changed)
+    return RunningProxy(folder, flags, secrets)
 
 
 async def compare(options, servers):
@@ -99,13 +111,14 @@ async def compare(options, servers):
             model = (await response.json())["data"][0]["id"]
 
         print(f"| Measure | {' | '.join(servers)} |\n|---{'|---' * len(servers)}|")
-        for name, rounds in (("short", options.short_rounds), ("long", options.long_rounds)):
+        plans = ("short", in_turns, options.short_rounds), ("long", together, options.long_rounds)
+        for name, run, rounds in (plan for plan in plans if plan[2]):
 
             async def first_token(url, prompt=PROMPTS[name]):
                 return 1000 * (await chat(session, url, model, prompt, TIMED_TOKENS))[0]
 
             size = (await chat(session, urls[0], model, PROMPTS[name], 1))[1]["prompt_tokens"]
-            results = await in_turns(first_token, urls, rounds)
+            results = await run(first_token, urls, rounds)
             report(f"First token, {size:,}-token prompt", results, "ms")
 
         async def throughput(url):
@@ -129,20 +142,15 @@ def main():
     parser.add_argument("--control", required=True, help="another one without it")
     parser.add_argument("--addon", required=True, help="one with it, for the proxy to use")
     parser.add_argument("--bundle", required=True, type=Path, help="for their model")
-    parser.add_argument("--short-rounds", type=int, default=150)
-    parser.add_argument("--long-rounds", type=int, default=20)
-    parser.add_argument("--throughput-rounds", type=int, default=12)
+    parser.add_argument("--short-rounds", type=int, default=300)
+    parser.add_argument("--long-rounds", type=int, default=15)
+    parser.add_argument("--throughput-rounds", type=int, default=180)
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        proxy_for(options, Path(folder, "a"), PERSIST3_GUARDS__REPLY__ACTION="flag") as flagging,
-        proxy_for(options, Path(folder, "b")) as default,
-    ):
+    with tempfile.TemporaryDirectory() as folder, proxy_for(options, Path(folder)) as proxy:
         servers = {
             "vLLM alone": options.vllm,
             "An identical vLLM": options.control,
-            "persist3, flagging replies": flagging.url,
-            "persist3, halting replies": default.url,
+            "persist3 with its defaults": proxy.url,
         }
         asyncio.run(compare(options, servers))
 
