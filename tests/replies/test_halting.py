@@ -122,7 +122,8 @@ async def test_the_first_token_leaves_at_once_others_with_the_next_and_high_ones
 @pytest.mark.parametrize(("count", "outcome"), [(11, "skipped"), (12, "blocked")])
 async def test_only_a_reply_shorter_than_a_stretch_is_never_halted(count, outcome):
     run = await halting("chat", Written(words("grim", count))).finish()
-    assert (run.outcomes, b"grim1 " in run.bytes) == ([outcome], outcome == "skipped")
+    sent = [int(word[2]) for word in WORD.finditer(run.bytes)]
+    assert (run.outcomes, sent) == ([outcome], [*range(count)] if outcome == "skipped" else [0])
 
 
 async def test_each_choice_has_its_own_stretches_and_names_its_prompt():
