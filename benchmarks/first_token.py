@@ -1,8 +1,8 @@
 """What persist3 adds to vLLM's time to first token, and what it costs in throughput.
 
-In each round every server takes one request, in a new order, so that drift and other load on the
-machine fall on all alike. A second plain vLLM shows how far two identical servers differ.
-docs/performance.md has the commands and the figures.
+The servers take turns in a new order each round, or work at once on the long prompt, so that drift
+and other load on the machine fall on all alike. A second plain vLLM shows how far two identical
+servers differ. docs/performance.md has the commands and the figures.
 """
 
 import argparse
@@ -112,7 +112,9 @@ async def compare(options, servers):
 
         print(f"| Measure | {' | '.join(servers)} |\n|---{'|---' * len(servers)}|")
         plans = ("short", in_turns, options.short_rounds), ("long", together, options.long_rounds)
-        for name, run, rounds in (plan for plan in plans if plan[2]):
+        for name, run, rounds in plans:
+            if not rounds:
+                continue
 
             async def first_token(url, prompt=PROMPTS[name]):
                 return 1000 * (await chat(session, url, model, prompt, TIMED_TOKENS))[0]

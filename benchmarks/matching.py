@@ -18,7 +18,6 @@ from service.settings import DEFAULT_MODEL
 
 SMALL, SMALL_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ADDON_EIGHTHS = range(1, 6)  # of the depth: the layers in a bundle for the add-on
 DATED = "Cutting Knowledge Date: December 2023\nToday Date: {}\n\n"
 DATES = ("26 Jul 2024", "27 Jul 2024", "01 Feb 2027")
 # What the adapters are trained on: a house style for a help desk.
@@ -35,8 +34,8 @@ Pair = tuple[str, States, States]
 class Model:
     def __init__(self, network: Any, tokenizer: Any) -> None:
         self.network, self.tokenizer = network.eval(), tokenizer
-        every = range(1, network.config.num_hidden_layers + 1)
-        self.layers = layers_at(every, (*ADDON_EIGHTHS, 8))
+        # Those of a bundle for the add-on, and the last.
+        self.layers = layers_at(range(1, network.config.num_hidden_layers + 1), (1, 2, 3, 4, 5, 8))
 
     @classmethod
     def load(cls, name: str, template_of: str = "") -> Model:
